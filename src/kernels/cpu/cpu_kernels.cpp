@@ -1,5 +1,6 @@
 #include "kernels/cpu/cpu_kernels.hpp"
 
+#include <fmt/ranges.h>
 #include <hwy/targets.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include "kernels/cpu/routines.hpp"
 #include "kernels/cpu/workers.hpp"
 #include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace zt {
 namespace {
@@ -18,12 +20,18 @@ struct InstructionSet {
   const Routines* routines = nullptr;
 };
 
+/// The best first. The order is fixed, and never found by timing, so that a run gives the same bits every time.
 std::vector<InstructionSet> usable_instruction_sets() {
   std::vector<InstructionSet> sets;
 #ifdef __x86_64__
-  const std::int64_t supported = hwy::SupportedTargets();
-  if ((supported & HWY_AVX3) != 0) sets.push_back({"AVX-512", &avx512::routines});
-  if ((supported & HWY_AVX2) != 0) sets.push_back({"AVX2", &avx2::routines});
+  const auto add_if = [&](std::int64_t target, std::string_view name, const Routines& routines) {
+    if ((hwy::SupportedTargets() & target) != 0) sets.push_back({name, &routines});
+  };
+  add_if(HWY_AVX3_ZEN4, "AVX-512 BF16", avx512_bf16::routines);
+  add_if(HWY_AVX3, "AVX-512", avx512::routines);
+  // Intel's processors have the bf16 instruction too, but it is slower there than widening to fp32.
+  if (sets.size() == 1) add_if(HWY_AVX3_SPR, "AVX-512 BF16", avx512_bf16::routines);
+  add_if(HWY_AVX2, "AVX2", avx2::routines);
 #endif
   sets.push_back({"portable", &portable::routines});
   return sets;
@@ -31,7 +39,7 @@ std::vector<InstructionSet> usable_instruction_sets() {
 
 const Routines& routines_named(std::string_view name) {
   const std::vector<InstructionSet> sets = usable_instruction_sets();
-  const auto found = name.empty() ? sets.begin() : std::ranges::find(sets, name, &InstructionSet::name);
+  const auto found = std::ranges::find(sets, name.empty() ? chosen_instruction_set() : name, &InstructionSet::name);
   expect(found != sets.end(), "the instruction set is one of cpu_instruction_sets()");
   return *found->routines;
 }
@@ -214,6 +222,16 @@ std::vector<std::string_view> cpu_instruction_sets() {
   std::vector<std::string_view> names(sets.size());
   std::ranges::transform(sets, names.begin(), &InstructionSet::name);
   return names;
+}
+
+std::string_view chosen_instruction_set() {
+  const std::vector<std::string_view> sets = cpu_instruction_sets();
+  const std::optional<std::string> asked = environment_variable("ZEROTRAIN_CPU_INSTRUCTIONS");
+  for (const std::string_view set : sets) {
+    if (!asked || lower_case(set) == lower_case(*asked)) return set;
+  }
+  throw InputError("ZEROTRAIN_CPU_INSTRUCTIONS: this processor cannot run {}; unset it, or choose one of {}",
+                   shell_word(asked.value_or("")), fmt::join(sets, ", "));
 }
 
 std::unique_ptr<Kernels> make_cpu_kernels(const CpuServices& services) {

@@ -29,7 +29,10 @@ struct Routines {
   Routine<UpdateArgs> sgd;
 };
 
-// The sources in simd/ are compiled once into each of these namespaces; the first two exist on x86-64 alone.
+// The sources in simd/ are compiled once into each of these namespaces; all but the last exist on x86-64 alone.
+namespace avx512_bf16 {
+extern const Routines routines;
+}
 namespace avx512 {
 extern const Routines routines;
 }

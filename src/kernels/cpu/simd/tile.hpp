@@ -12,8 +12,24 @@ inline constexpr Index tile_columns = tile_vectors * lanes;
 /// The tiles at an edge have one or two thirds of the rows.
 inline constexpr Index tile_row_unit = tile_rows / 3;
 
+/// sum += a * b. With `Pairs`, each lane of a and b holds two bf16 values, and both products are added, in fp32.
+template <bool Pairs>
+HWY_INLINE void add_product_to(Vec& sum, Vec a, Vec b) {
+  // Left to choose the instruction's form, the compiler moves a tile's sums from register to register, and spills some.
+  if constexpr (Pairs && HWY_TARGET == HWY_AVX3_ZEN4) {
+    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  } else if constexpr (Pairs) {
+    const hn::Repartition<hwy::bfloat16_t, hn::ScalableTag<float>> halves;
+    sum += hn::WidenMulPairwiseAdd(floats, hn::BitCast(halves, a), hn::BitCast(halves, b));
+  } else if constexpr (HWY_ARCH_X86 && lanes >= 8) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  } else {
+    sum = hn::MulAdd(a, b, sum);
+  }
+}
+
 /// A piece of a matrix product that stays in registers. Its loops must be unrolled for that.
-template <Index Rows, Index Vectors>
+template <Index Rows, Index Vectors, bool Pairs = false>
 struct Tile {
   Vec sums[Rows][Vectors];
 
@@ -31,7 +47,7 @@ struct Tile {
     for (Index r = 0; r < Rows; ++r) {
       const Vec left = all(column[r * RowStep]);
 #pragma GCC unroll 4
-      for (Index v = 0; v < Vectors; ++v) sums[r][v] = hn::MulAdd(left, right[v], sums[r][v]);
+      for (Index v = 0; v < Vectors; ++v) add_product_to<Pairs>(sums[r][v], left, right[v]);
     }
   }
 
