@@ -34,10 +34,6 @@ def compare(ours: Zerotrain, rounds: int, ranks: int, key: str, values: tuple[ob
     print(f"{key} = {values[1]} against {values[0]}: {ratio:.2f}x (target {target}x: {verdict(ratio >= target)})")
 
 
-def bf16(ours: Zerotrain, rounds: int) -> None:
-    compare(ours, rounds, 2, "precision.dtype", ("fp32", "bf16"), 0.8)
-
-
 def threads(ours: Zerotrain, rounds: int) -> None:
     compare(ours, rounds, 1, "run.threads", (1, 2), 1.7)
 
@@ -136,4 +132,4 @@ def tokenizer(ours: Zerotrain, rounds: int) -> None:
     )
 
 
-CHECKS = {check.__name__: check for check in (bf16, threads, scaling, prediction, save, dry_run, tokenizer)}
+CHECKS = {check.__name__: check for check in (threads, scaling, prediction, save, dry_run, tokenizer)}

@@ -52,6 +52,7 @@ class Zerotrain:
                 "data.sequence_length": workload.sequence,
                 "batch.micro_size": workload.micro,
                 "batch.accumulation_steps": workload.accumulation,
+                "precision.dtype": workload.dtype,
                 **settings,
             }
             (folder / "run.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items()))

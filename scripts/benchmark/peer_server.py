@@ -34,7 +34,8 @@ def measure(request: dict[str, Any], index: int) -> Measurement:
     if request["device"] == "cuda":
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
-    rank = peers.Rank(Workload(**request["workload"]), device, request["compiled"])
+    workload = Workload(**request["workload"])
+    rank = peers.Rank(workload, device, request["compiled"], workload.dtype == "bf16" and request["peer"] == "ddp")
     tokens = rank.workload.tokens_per_replica * request["replicas"]
     peers.join_ranks(rank, request["peer"].startswith("deepspeed"), request["shared_memory"])
     if request["peer"] == "ceiling":

@@ -1,6 +1,7 @@
 """The peers, each as a function that sets up one rank and returns its training step.
 
 All train Transformers' Llama with fused AdamW and clipping at 1, and are given the settings that suit them best.
+In bf16, DDP runs under autocast, and the others in their own mixed precision.
 """
 
 import os
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from transformers import LlamaConfig, LlamaForCausalLM
 from workloads import Workload
@@ -24,6 +25,7 @@ class Rank:
     workload: Workload
     device: Any
     compiled: bool
+    autocast: bool
 
     def model(self) -> Any:
         torch.manual_seed(0)
@@ -37,7 +39,8 @@ class Rank:
 
     def loss(self, model: Any) -> Any:
         rows = self.rows(self.workload.micro)
-        return model(input_ids=rows, labels=rows).loss
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
+            return model(input_ids=rows, labels=rows).loss
 
 
 def adamw(parameters: Any) -> Any:
@@ -68,9 +71,10 @@ def ddp(rank: Rank) -> Step:
 
 def fsdp2(rank: Rank) -> Step:
     model = rank.model()
+    policy = MixedPrecisionPolicy(*[torch.bfloat16, torch.float32] if rank.workload.dtype == "bf16" else [])
     for block in model.model.layers:
-        fully_shard(block)
-    return accumulating(rank, fully_shard(model), nullcontext)
+        fully_shard(block, mp_policy=policy)
+    return accumulating(rank, fully_shard(model, mp_policy=policy), nullcontext)
 
 
 def start_deepspeed(rank: Rank, model: Any, stage: int) -> Any:
@@ -80,6 +84,7 @@ def start_deepspeed(rank: Rank, model: Any, stage: int) -> Any:
         "train_micro_batch_size_per_gpu": rank.workload.micro,
         "gradient_accumulation_steps": rank.workload.accumulation,
         "gradient_clipping": 1.0,
+        "bf16": {"enabled": rank.workload.dtype == "bf16"},
         "steps_per_print": 10**9,
         # The default buckets are sized for GPUs, and would be most of a CPU rank's memory.
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 25_000_000, "allgather_bucket_size": 25_000_000},

@@ -6,27 +6,41 @@ import re
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import IO
 
 from ours import Zerotrain
-from workloads import PIPELINE_MICRO_BATCHES, Measurement, Workload
+from workloads import PIPELINE_MICRO_BATCHES, WORKLOADS, Measurement, Workload
 
 MIB = 2**20
 
 # Ours, the peers of which the best counts, and the ratio aimed for on "small" and on "135m".
 SPEED_TARGETS = [
-    ("zerotrain-1", "ceiling", 0.8, 0.8),
+    ("zerotrain-1", "ceiling", 0.85, 0.8),
     ("zerotrain-1", "ddp", 1.3, 1.5),
     ("zerotrain-2", "deepspeed-2|fsdp2", 1.7, 1.7),
     ("zerotrain-2", "ddp", 1.0, 1.0),
     ("zerotrain-3", "deepspeed-3|fsdp2", 1.7, 1.7),
     ("zerotrain-3", "ddp", 1.0, 1.0),
     ("zerotrain-pipeline", "deepspeed-pipeline|torch-pipeline", 1.4, 1.4),
+    ("zerotrain-bf16", r"(ddp|fsdp2|deepspeed-1)-bf16", 1.0, 1.0),
 ]
+# glibc otherwise hands large tensors back to the system, and takes a page fault for each page of the next.
+TUNED_ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+# What holds zerotrain, oneDNN, MKL and PyTorch's own kernels to AVX2.
+AVX2_ONLY = {
+    "ZEROTRAIN_CPU_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+}
 SHARDED_PEERS = r"fsdp2|deepspeed-\d"
 
 
@@ -38,35 +52,39 @@ class Peers:
     onednn_blas: Path
     device: str
     log: IO[str]
-    prefer_onednn: bool = False
-    servers: dict[tuple[bool, bool], "subprocess.Popen[str]"] = field(default_factory=dict)
+    prefer_onednn: bool | None = None
+    servers: dict[tuple[bool, bool, bool], "subprocess.Popen[str]"] = field(default_factory=dict)
 
-    def choose_products(self, workload: Workload, ranks: int) -> None:
-        """Gives every peer the library of matrix products with which DDP is faster on this workload."""
-        if self.device == "cpu":
-            mkl, onednn = (self.run(f"ddp+{name}", workload, ranks).tokens_per_second for name in ("mkl", "onednn"))
-            self.prefer_onednn = onednn > mkl
-            print(f"the peers multiply with {'oneDNN' if self.prefer_onednn else 'MKL'}", flush=True)
+    def faster_with_onednn(self, ranks: int) -> bool:
+        """Every peer gets the library of fp32 products with which DDP is faster."""
+        if self.prefer_onednn is None and self.device == "cpu":
+            trial = replace(WORKLOADS["small"], accumulation=2)
+            runs = {name: partial(self.run, name, trial, ranks) for name in ("ddp+onednn", "ddp+mkl")}
+            ratio = median_ratio(*run_in_turn(runs, 3).values())
+            self.prefer_onednn = ratio > 1
+            print(f"with oneDNN, DDP has {ratio:.2f}x its speed with MKL; the peers get the faster", flush=True)
+        return bool(self.prefer_onednn)
 
-    def server(self, deepspeed: bool, onednn: bool) -> "subprocess.Popen[str]":
-        if (deepspeed, onednn) not in self.servers:
+    def server(self, deepspeed: bool, onednn: bool, tuned: bool) -> "subprocess.Popen[str]":
+        key = (deepspeed, onednn, tuned)
+        if key not in self.servers:
             preloaded = {"LD_PRELOAD": str(self.onednn_blas)} if onednn else {}
-            self.servers[deepspeed, onednn] = subprocess.Popen(
+            self.servers[key] = subprocess.Popen(
                 [self.python, Path(__file__).with_name("peer_server.py"), *["deepspeed"] * deepspeed],
-                env={**os.environ, **preloaded, "DS_ACCELERATOR": self.device},
+                env={**os.environ, **preloaded, **(TUNED_ALLOCATOR if tuned else {}), "DS_ACCELERATOR": self.device},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self.log,
                 text=True,
             )
-        return self.servers[deepspeed, onednn]
+        return self.servers[key]
 
     def run(self, name: str, workload: Workload, ranks: int) -> Measurement:
         peer, *options = name.split("+")
-        onednn = "onednn" in options or (self.prefer_onednn and "mkl" not in options)
-        server = self.server(peer.startswith("deepspeed"), onednn)
+        onednn = "onednn" in options or ("mkl" not in options and self.faster_with_onednn(ranks))
+        server = self.server(peer.startswith("deepspeed"), onednn, "lean" not in options)
         request = {
-            "peer": peer,
+            "peer": peer.removesuffix("-bf16"),
             "workload": asdict(workload),
             "device": self.device,
             "ranks": ranks,
@@ -101,17 +119,24 @@ def contestants(workload: Workload, ranks: int, ours: Zerotrain, peers: Peers) -
                 found[rival + variant] = partial(peers.run, rival + variant, shape, ranks)
 
     add("zerotrain-1", workload, {"zero.stage": 1}, ["ddp", "deepspeed-1"])
-    if peers.prefer_onednn:
-        found["ddp+mkl"] = partial(peers.run, "ddp+mkl", workload, ranks)
+    add(
+        "zerotrain-bf16",
+        replace(workload, dtype="bf16"),
+        {"zero.stage": 1},
+        ["ddp-bf16", "fsdp2-bf16", "deepspeed-1-bf16"],
+    )
     add("zerotrain-2", workload, {"zero.stage": 2}, ["deepspeed-2", "fsdp2"])
     add("zerotrain-3", workload, {"zero.stage": 3}, ["deepspeed-3"])
+    # The tuned allocator keeps what it has had, so memory is compared without it.
+    for rival in ("fsdp2+lean", "deepspeed-3+lean"):
+        found[rival] = partial(peers.run, rival, workload, ranks)
     if ranks == 2:
         pipeline: dict[str, object] = {"pipeline.stages": 2, "pipeline.schedule": "zero_bubble"}
         add("zerotrain-pipeline", piped, pipeline, ["deepspeed-pipeline", "torch-pipeline"])
     return found
 
 
-def run_in_turn(runs: dict[str, Callable[[], Measurement]], rounds: int) -> dict[str, list[Measurement]]:
+def run_in_turn(runs: Mapping[str, Callable[[], Measurement]], rounds: int) -> dict[str, list[Measurement]]:
     results: dict[str, list[Measurement]] = {name: [] for name in runs}
     for number in range(1, rounds + 1):
         for name in list(results):
@@ -155,6 +180,9 @@ def report(workload_name: str, results: dict[str, list[Measurement]]) -> None:
             ratio, best = min((median_ratio(results[name], results[rival]), rival) for rival in variants(pattern))
             target = on_small if workload_name == "small" else on_larger
             print(f"{name} / {best}: median ratio {ratio:.2f}x (target {target}x: {verdict(ratio >= target)})")
+    if {"zerotrain-bf16", "zerotrain-1"} <= results.keys():
+        ratio = median_ratio(results["zerotrain-bf16"], results["zerotrain-1"])
+        print(f"zerotrain-bf16 / zerotrain-1: median ratio {ratio:.2f}x (target with bf16 units 1.5x)")
     if "zerotrain-3" in results and variants(SHARDED_PEERS):
         leanest = min(variants(SHARDED_PEERS), key=rss)
         ratio = rss("zerotrain-3") / rss(leanest)

@@ -14,7 +14,8 @@ class Workload:
     sequence: int
     micro: int
     accumulation: int
-    timed_steps: int  # After one step that warms up.
+    timed_steps: int = 3  # After one step that warms up.
+    dtype: str = "fp32"
 
     def llama_keys(self) -> dict[str, int | bool]:
         return {
@@ -33,8 +34,8 @@ class Workload:
 
 
 WORKLOADS = {
-    "small": Workload(256, 768, 4, 4, 2, 8192, sequence=256, micro=2, accumulation=4, timed_steps=3),
-    "135m": Workload(576, 1536, 30, 9, 3, 49152, sequence=256, micro=1, accumulation=2, timed_steps=2),
+    "small": Workload(256, 768, 4, 4, 2, 8192, sequence=256, micro=2, accumulation=4, timed_steps=5),
+    "135m": Workload(576, 1536, 30, 9, 3, 49152, sequence=256, micro=1, accumulation=2),
 }
 PIPELINE_MICRO_BATCHES = 8
 
