@@ -9,6 +9,7 @@ models_sources = files(
   'qwen3.cpp',
   'rotary.cpp',
   'settings.cpp',
+  'shrink.cpp',
 )
 
 models_uses = [graph_dep, config_dep]

@@ -185,13 +185,14 @@ std::optional<Model> build_model(const Config& config, const std::filesystem::pa
   return model;
 }
 
-CompileOptions compile_options(const Config& config, bool for_cuda) {
+CompileOptions compile_options(const Config& config, const std::optional<GpuTarget>& gpu, int examples_per_row) {
   CompileOptions options{.rows = config.batch.micro_size,
                          .sequence_length = config.data.sequence_length,
                          .dtype = config.precision.dtype,
                          .gradient_dtype = config.precision.main_grad ? DType::f32 : config.precision.dtype,
                          .eager = config.compile == CompileMode::off,
-                         .for_cuda = for_cuda};
+                         .gpu = gpu,
+                         .examples_per_row = examples_per_row};
   if (config.activation_checkpointing != CheckpointingMode::none) {
     const bool selective = config.activation_checkpointing == CheckpointingMode::selective && !options.eager;
     options.recomputation = selective ? Recomputation::selective : Recomputation::full;

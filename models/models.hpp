@@ -21,7 +21,10 @@ using TokenIds = std::map<std::string, std::int32_t>;
 std::optional<Model> build_model(const Config& config, const std::filesystem::path& folder, Problems& problems,
                                  const TokenIds& token_ids = {});
 
+/// Sets inline keys that make `model` tiny. If `longest_window` is not 0, it becomes the size of its sliding window.
+void shrink_model(const Model& model, std::int64_t longest_window, ModelConfig& config);
+
 /// How a loaded config asks for its model to be compiled.
-CompileOptions compile_options(const Config& config, bool for_cuda);
+CompileOptions compile_options(const Config& config, const std::optional<GpuTarget>& gpu, int examples_per_row);
 
 }  // namespace zt

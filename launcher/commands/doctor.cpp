@@ -1,6 +1,8 @@
+#include <algorithm>
 #include <cstdio>
 
-#include "engine/cuda/examination.hpp"
+#include "engine/doctor/examination.hpp"
+#include "engine/doctor/job_check.hpp"
 #include "launcher/command.hpp"
 #include "launcher/process/launch.hpp"
 #include "support/error.hpp"
@@ -23,12 +25,20 @@ void print_now(std::string_view text) {
   std::fflush(stdout);
 }
 
-int run_doctor(const Arguments& arguments) {
-  Launch launch = decide_launch(arguments);
-  launch.timeout_seconds = timeout_seconds;
+/// Rank 0 prints what all ranks found.
+int conclude(const Examination& found, Session& session, std::string_view if_sound, std::string_view if_not) {
+  if (session.rank() == 0) print_now(fmt::format("{}{}", found.report, found.sound ? if_sound : ""));
+  session.barrier();
+  if (!found.sound && session.rank() == 0) throw RunError("{}", if_not);
+  return exit_finished;
+}
+
+int check_machine(const Arguments& arguments, Launch launch, const CudaSurvey& survey) {
+  for (const std::string flag : {"--set", "--unset"}) {
+    if (arguments.has(flag)) throw InputError("{}: it changes a job's config; add --config FILE", flag);
+  }
   const DeviceChoice choice = choice_of(arguments);
-  const CudaSurvey survey = survey_cuda();
-  if (launch.started_by != "zerotrain" && launch.rank.rank == 0) print_now(describe_machine(survey));
+  launch.timeout_seconds = timeout_seconds;
   if (!launch.is_rank()) {
     const bool cuda = uses_cuda(choice, launch.ranks_per_node, survey);
     if (launch.ranks_per_node == 0) launch.ranks_per_node = cuda ? static_cast<int>(survey.gpus.size()) : 2;
@@ -36,26 +46,67 @@ int run_doctor(const Arguments& arguments) {
     return run_launcher(launch);
   }
   return run_rank(launch, [&](Session& session) {
-    const Examination found = examine(session, uses_cuda(choice, session.environment().local_world_size, survey));
-    if (session.rank() == 0) print_now(found.report + (found.sound ? "This machine is sound.\n" : ""));
-    session.barrier();
-    if (!found.sound && session.rank() == 0) throw RunError("not every check passed; see FAILED in the report");
-    return exit_finished;
+    return conclude(examine(session, uses_cuda(choice, session.environment().local_world_size, survey)), session,
+                    "This machine is sound.\n", "not every check passed; see FAILED in the report");
   });
+}
+
+int check_job(const Arguments& arguments, Launch launch, const CudaSurvey& survey) {
+  JobRequest request{
+      .config = {*arguments.text("--config"), arguments.all("--set"), arguments.all("--unset"), launch.nodes},
+      .world_size = launch.world_size()};
+  if (const auto device = arguments.text("--device")) request.config.sets.push_back("run.device=" + *device);
+  // Its data is only inspected, but its devices must be there.
+  const auto prepare = [&](int local_ranks) {
+    Job job = prepare_job(request);
+    uses_cuda(job.config.run.device, local_ranks, survey);
+    return job;
+  };
+  Problems deferred;
+  apply_config(launch, load_config(request.config, request.world_size, deferred));
+  launch.timeout_seconds = std::min(launch.timeout_seconds, timeout_seconds);
+  if (launch.spawns_ranks()) {
+    prepare(launch.ranks_per_node);
+    return run_launcher(launch);
+  }
+  return run_rank(launch, [&](Session& session) {
+    return conclude(examine_job(prepare(session.environment().local_world_size), session), session,
+                    "This job trains what one plain process does.\n",
+                    "this job does not train what one plain process does; see FAILED in the report. `zerotrain doctor` "
+                    "checks the kernels and the links, and --set shows which switch matters");
+  });
+}
+
+int run_doctor(const Arguments& arguments) {
+  const Launch launch = decide_launch(arguments);
+  const CudaSurvey survey = survey_cuda();
+  if (launch.started_by != "zerotrain" && launch.rank.rank == 0) print_now(describe_machine(survey));
+  return (arguments.has("--config") ? check_job : check_machine)(arguments, launch, survey);
 }
 
 }  // namespace
 
 Command doctor_command() {
-  std::vector<Flag> flags{{.name = "--device",
-                           .value_name = "NAME",
-                           .help = "What to check, as run.device; by default every GPU, or else the CPU",
-                           .choices = {"auto", "cpu", "cuda"}}};
+  std::vector<Flag> flags{
+      {.name = "--config",
+       .kind = Flag::Kind::path,
+       .value_name = "FILE",
+       .help = "Check this job: train it shrunken, beside one plain process"},
+      {.name = "--set", .value_name = "KEY=VALUE", .help = "With --config, override a key", .repeats = true},
+      {.name = "--unset",
+       .value_name = "KEY|TABLE",
+       .help = "With --config, leave out a key or a table",
+       .repeats = true},
+      {.name = "--device",
+       .value_name = "NAME",
+       .help = "What to check, as run.device; by default every GPU, or else the CPU",
+       .choices = {"auto", "cpu", "cuda"}}};
   for (Flag& flag : launch_flags()) flags.push_back(std::move(flag));
   return {.name = "doctor",
-          .summary = "Check this machine: versions, devices, kernels and transfers",
+          .summary = "Check this machine's kernels and links, or a job on it",
           .examples =
               "zerotrain doctor\n"
+              "zerotrain doctor --config run.toml\n"
               "zerotrain doctor --nnodes 2 --node-rank 0 --master-addr node0 --nproc-per-node 8",
           .flags = std::move(flags),
           .run = run_doctor};

@@ -10,7 +10,6 @@
 #include "checkpoint/checkpoint.hpp"
 #include "engine/job.hpp"
 #include "engine/run_start.hpp"
-#include "models/models.hpp"
 #include "report/dry_run/report.hpp"
 #include "report/dry_run/trace.hpp"
 #include "support/files.hpp"
@@ -33,21 +32,22 @@ std::optional<double> unit_bytes(std::string_view unit) {
 
 FitSearch fit_device(const Job& job, std::int64_t device_bytes) {
   return find_fit(job.config, device_bytes,
-                  [&](const Config& variant) { return largest_peak(predict_variant(job, variant)); });
+                  [&](const Config& variant) { return largest_device_need(predict_variant(job, variant)); });
 }
 
 [[noreturn]] void refuse_device(const Job& job, std::int64_t peak_bytes, std::int64_t device_bytes,
                                 const FitSearch& search) {
-  throw InputError("{}: the job does not fit: a rank needs {}, and its device has {}; {}", job.config.file,
-                   format_bytes(peak_bytes), format_bytes(device_bytes), fit_advice(job.config, search));
+  throw InputError("{}: the job does not fit: a rank needs {}{}, and its device has {}; {}", job.config.file,
+                   format_bytes(peak_bytes), job.cuda() ? " with the GPU's overhead" : "", format_bytes(device_bytes),
+                   fit_advice(job.config, search));
 }
 
 /// Whether a variant of the job fits, if it is known what it has to fit.
 std::optional<bool> would_fit(const Job& job, const Prediction& variant, std::optional<std::int64_t> device_bytes) {
-  if (device_bytes) return largest_peak(variant) <= *device_bytes;
+  if (device_bytes) return largest_device_need(variant) <= *device_bytes;
   const int ranks = job.plan.mesh.world_size();
   const std::optional<MachineMemory> machine = machine_memory();
-  if (job.cuda || !machine || job.config.launch.nproc_per_node != ranks) return std::nullopt;
+  if (job.cuda() || !machine || job.config.launch.nproc_per_node != ranks) return std::nullopt;
   return largest_host_need(variant, ranks, false) <= machine->limit_bytes;
 }
 
@@ -62,10 +62,21 @@ void add_lower_stage_notice(const Job& job, DryRunFacts& facts) {
     if (!fits.value_or(true) || most_bytes_sent(other) >= most_bytes_sent(facts.prediction)) continue;
     facts.notices.push_back(
         fmt::format("a lower stage would fit{}: ZeRO-{} peaks at {}, and sends {} a step rather than {}",
-                    fits ? "" : " a large enough device", lower.zero.stage, format_bytes(largest_peak(other)),
+                    fits ? "" : " a large enough device", lower.zero.stage, format_bytes(largest_device_need(other)),
                     format_bytes(most_bytes_sent(other)), format_bytes(most_bytes_sent(facts.prediction))));
     return;
   }
+}
+
+void add_bucket_notice(const Job& job, DryRunFacts& facts) {
+  const std::optional<BucketAdvice> advice = advise_bucket_size(job, job.config, [&](const Prediction& other) {
+    return would_fit(job, other, facts.device_bytes).value_or(true);
+  });
+  if (!advice) return;
+  facts.notices.push_back(fmt::format(
+      "a step takes {} collectives, each small for {} ranks; zero.reduce_bucket_size = {} takes {}, and peaks at {}",
+      most_collectives(facts.prediction), job.plan.mesh.replicas, advice->size, most_collectives(advice->prediction),
+      format_bytes(largest_device_need(advice->prediction))));
 }
 
 /// What the real run would make of the checkpoints in output_dir, judging by the newest one's manifest.
@@ -108,8 +119,8 @@ DryRunFacts facts_of(const Job& job) {
   return {.config = job.config,
           .model = job.profile(),
           .plan = job.plan,
-          .prediction = predict(job.plan, job.config, job.profile(), job.cuda),
-          .cuda = job.cuda,
+          .prediction = predict(job.plan, job.config, job.profile(), job.cuda()),
+          .cuda = job.cuda(),
           .model_type = job.model.type,
           .parameters = count.all,
           .trainable_parameters = count.trainable,
@@ -122,9 +133,24 @@ DryRunFacts facts_of(const Job& job) {
 
 }  // namespace
 
-Prediction predict_variant(const Job& job, const Config& variant) {
-  const CompiledModel compiled = compile(job.model, compile_options(variant, job.cuda));
-  return predict(make_plan(variant, compiled.profile, job.plan.mesh.world_size()), variant, compiled.profile, job.cuda);
+std::optional<BucketAdvice> advise_bucket_size(const Job& job, const Config& config, const Fits& fits) {
+  // A collective takes a step of latency for each rank, which a slice of some MiB for each outweighs.
+  constexpr std::int64_t slice_elements = 4'000'000;
+  constexpr std::int64_t largest_bucket = 500'000'000;
+  Config larger = config;
+  const std::int64_t replicas = job.plan.mesh.world_size() / config.pipeline.stages;
+  std::int64_t& size = larger.zero.reduce_bucket_size;
+  size = std::min(replicas * slice_elements, largest_bucket);
+  if (size < 2 * config.zero.reduce_bucket_size || count_parameters(job.model.parameters).all < slice_elements) {
+    return std::nullopt;
+  }
+  const std::int64_t now = most_collectives(predict_variant(job, config));
+  for (; size >= 2 * config.zero.reduce_bucket_size; size /= 2) {
+    Prediction prediction = predict_variant(job, larger);
+    if (3 * most_collectives(prediction) > 2 * now) break;
+    if (fits(prediction)) return BucketAdvice{size, std::move(prediction)};
+  }
+  return std::nullopt;
 }
 
 std::int64_t parse_device_memory(std::string_view text) {
@@ -151,10 +177,10 @@ int dry_run(const Job& job, const DryRunOptions& options) {
   if (!options.device_memory.empty()) facts.device_bytes = parse_device_memory(options.device_memory);
   if (!options.trace.empty()) {
     check_trace_file(options.trace, job.config.run.output_dir);
-    write_trace(options.trace, trace_of_plan(job.plan, job.profile(), job.cuda));
+    write_trace(options.trace, trace_of_plan(job.plan, job.profile(), job.cuda()));
     log_info(fmt::format("wrote the planned step to {}; Perfetto opens it", options.trace.string()));
   }
-  const std::int64_t peak_bytes = largest_peak(facts.prediction);
+  const std::int64_t peak_bytes = largest_device_need(facts.prediction);
   const std::int64_t device_bytes = facts.device_bytes.value_or(peak_bytes);
   FitSearch search;
   if (peak_bytes > device_bytes) {
@@ -162,6 +188,7 @@ int dry_run(const Job& job, const DryRunOptions& options) {
     facts.fit = search.cheapest;
   } else {
     add_lower_stage_notice(job, facts);
+    add_bucket_notice(job, facts);
   }
   if (!facts.device_bytes && would_fit(job, facts.prediction, std::nullopt) == false) {
     facts.notices.push_back(
@@ -175,13 +202,26 @@ int dry_run(const Job& job, const DryRunOptions& options) {
   return exit_finished;
 }
 
+void check_fits_free_memory(const Job& job, int rank, std::int64_t free_bytes) {
+  const auto need = [&](const RankPrediction& one) { return one.peak_tensor_bytes + one.late_overhead_bytes; };
+  const std::int64_t bytes = need(predict(job.plan, job.config, job.profile(), job.cuda()).ranks.at(rank));
+  if (bytes <= free_bytes) return;
+  const FitSearch search = find_fit(job.config, free_bytes, [&](const Config& variant) {
+    return need(std::ranges::max(predict_variant(job, variant).ranks, {}, need));
+  });
+  throw InputError(
+      "{}: the job does not fit: rank {} needs {}, and its GPU has only {} free; see in nvidia-smi whether another "
+      "process uses it. Otherwise, {}",
+      job.config.file, rank, format_bytes(bytes), format_bytes(free_bytes), fit_advice(job.config, search));
+}
+
 void check_fits_this_machine(const Job& job, int local_ranks, std::optional<std::int64_t> device_bytes) {
-  const Prediction prediction = predict(job.plan, job.config, job.profile(), job.cuda);
-  if (device_bytes && largest_peak(prediction) > *device_bytes) {
-    refuse_device(job, largest_peak(prediction), *device_bytes, fit_device(job, *device_bytes));
+  const Prediction prediction = predict(job.plan, job.config, job.profile(), job.cuda());
+  if (device_bytes && largest_device_need(prediction) > *device_bytes) {
+    refuse_device(job, largest_device_need(prediction), *device_bytes, fit_device(job, *device_bytes));
   }
   const std::optional<MachineMemory> machine = machine_memory();
-  const std::int64_t bytes = largest_host_need(prediction, local_ranks, job.cuda);
+  const std::int64_t bytes = largest_host_need(prediction, local_ranks, job.cuda());
   if (!machine || bytes <= machine->available_bytes) return;
   // What other programs hold now they may give back, so that is no reason to refuse.
   if (bytes <= machine->limit_bytes) {
@@ -190,7 +230,7 @@ void check_fits_this_machine(const Job& job, int local_ranks, std::optional<std:
     return;
   }
   const FitSearch search = find_fit(job.config, machine->limit_bytes, [&](const Config& variant) {
-    return largest_host_need(predict_variant(job, variant), local_ranks, job.cuda);
+    return largest_host_need(predict_variant(job, variant), local_ranks, job.cuda());
   });
   throw InputError("{}: the job does not fit: it needs {} of memory on this machine, which {} {}; {}", job.config.file,
                    format_bytes(bytes), machine->limited_by_cgroup ? "limits its cgroup to" : "has",

@@ -2,16 +2,17 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "plan/predict.hpp"
+
 namespace zt {
 
-struct Config;
 struct Job;
-struct Prediction;
 
 struct DryRunOptions {
   bool json = false;
@@ -25,8 +26,15 @@ struct DryRunOptions {
 /// InputError with the cheapest changes that fit.
 int dry_run(const Job& job, const DryRunOptions& options);
 
-/// What the job would cost under other settings for its layout. One that cannot be planned is an InputError.
-Prediction predict_variant(const Job& job, const Config& variant);
+struct BucketAdvice {
+  std::int64_t size = 0;
+  Prediction prediction;
+};
+using Fits = std::function<bool(const Prediction&)>;
+
+/// A zero.reduce_bucket_size that suits the ranks, if one fits and saves the job a third of its collectives under
+/// `config`.
+std::optional<BucketAdvice> advise_bucket_size(const Job& job, const Config& config, const Fits& fits);
 
 /// The bytes that a value of --device-memory stands for, or an InputError.
 std::int64_t parse_device_memory(std::string_view text);
@@ -34,5 +42,8 @@ std::int64_t parse_device_memory(std::string_view text);
 /// Throws an InputError with advice if `local_ranks` ranks exceed this machine's memory or its cgroup's limit, or if
 /// one exceeds `device_bytes`: a GPU's memory, or what --device-memory gave.
 void check_fits_this_machine(const Job& job, int local_ranks, std::optional<std::int64_t> device_bytes);
+
+/// The same for one rank, whose GPU has `free_bytes` left now that CUDA and NCCL have taken theirs.
+void check_fits_free_memory(const Job& job, int rank, std::int64_t free_bytes);
 
 }  // namespace zt

@@ -122,8 +122,8 @@ Budget survey_machine(Starter& starter, const Arguments& arguments) {
     starter.dtype = oldest.compute_capability >= first_with_bf16 ? DType::bf16 : DType::f16;
   }
   if (const auto stated = arguments.text("--device-memory")) return {parse_device_memory(*stated), true};
-  // The rest is for what the plan does not count: the driver, the libraries and other programs.
-  if (starter.cuda) return {std::ranges::min(survey.gpus, {}, &Gpu::memory_bytes).memory_bytes / 10 * 9, true};
+  // The rest is for other programs, and on a CPU for the libraries.
+  if (starter.cuda) return {std::ranges::min(survey.gpus, {}, &Gpu::memory_bytes).memory_bytes / 20 * 19, true};
   if (const auto machine = machine_memory()) return {machine->available_bytes / 10 * 8, false};
   throw InputError("this system does not say how much memory it has; give it with --device-memory");
 }
@@ -222,9 +222,9 @@ class Sizer {
     return choose_sequence_length(starter_, tokens, longest_sequence_);
   }
 
-  [[nodiscard]] std::int64_t need_of(const Job& job, const Config& variant) const {
-    const Prediction prediction = predict_variant(job, variant);
-    return budget_.for_each_rank ? largest_peak(prediction) : largest_host_need(prediction, starter_.ranks, false);
+  [[nodiscard]] std::int64_t need_of(const Prediction& prediction) const {
+    return budget_.for_each_rank ? largest_device_need(prediction)
+                                 : largest_host_need(prediction, starter_.ranks, false);
   }
 
   FitSearch fit_draft(std::optional<std::int64_t> steps) {
@@ -232,9 +232,10 @@ class Sizer {
     choose_batch_and_steps(starter_);
     starter_.steps = steps.value_or(starter_.steps);
     const Job job = plan_draft();
-    FitSearch search{.cheapest = Fit{.config = job.config, .bytes = need_of(job, job.config)}};
+    FitSearch search{.cheapest = Fit{.config = job.config, .bytes = need_of(predict_variant(job, job.config))}};
     if (search.cheapest->bytes > budget_.bytes) {
-      search = find_fit(job.config, budget_.bytes, [&](const Config& variant) { return need_of(job, variant); });
+      search = find_fit(job.config, budget_.bytes,
+                        [&](const Config& variant) { return need_of(predict_variant(job, variant)); });
     }
     if (!search.cheapest) return search;
     const Config& chosen = search.cheapest->config;
@@ -242,6 +243,11 @@ class Sizer {
     starter_.zero_stage = chosen.zero.stage;
     starter_.pipeline_stages = chosen.pipeline.stages;
     starter_.checkpointing = value_text(chosen, "activation_checkpointing.mode");
+    if (const auto advice =
+            advise_bucket_size(job, chosen, [&](const Prediction& with) { return need_of(with) <= budget_.bytes; })) {
+      starter_.bucket_size = advice->size;
+      search.cheapest->bytes = need_of(advice->prediction);
+    }
     starter_.memory_note = fmt::format("{} parameters; {} {} of the {} that is free for it.",
                                        format_count(static_cast<double>(starter_.parameters)),
                                        budget_.for_each_rank ? "a rank needs" : "the run needs",

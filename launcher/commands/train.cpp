@@ -14,7 +14,7 @@ namespace {
 /// What must hold on a node before its ranks allocate anything.
 void check_node(const Job& job, const Arguments& arguments, int local_ranks) {
   std::optional<std::int64_t> device_bytes;
-  if (job.cuda) device_bytes = survey_cuda().gpus.front().memory_bytes;
+  if (job.cuda()) device_bytes = survey_cuda().gpus.front().memory_bytes;
   if (const auto stated = arguments.text("--device-memory")) device_bytes = parse_device_memory(*stated);
   check_fits_this_machine(job, local_ranks, device_bytes);
 }
@@ -35,8 +35,7 @@ int run_training(const Arguments& arguments) {
       .world_size = launch.world_size(),
       .allowed_changes = arguments.all("--allow-change"),
       .data_mode = DataMode::check};
-  const TrainingOptions options{arguments.has("--fresh"), request.allowed_changes,
-                                arguments.text("--trace").value_or("")};
+  TrainingOptions options{arguments.has("--fresh"), request.allowed_changes, arguments.text("--trace").value_or("")};
   if (arguments.has("--dry-run")) return run_dry(arguments, request);
   if (arguments.has("--json"))
     throw InputError("--json: it formats a dry-run's report; add --dry-run, or read metrics.jsonl");
@@ -62,6 +61,7 @@ int run_training(const Arguments& arguments) {
     if (!checks_node) request.data_mode = DataMode::read;
     const Job job = prepare_job(request);
     if (checks_node) check_node(job, arguments, rank.local_world_size);
+    options.check_free_memory = [&](std::int64_t bytes) { check_fits_free_memory(job, rank.rank, bytes); };
     return train(job, session, options);
   });
 }

@@ -61,12 +61,16 @@ if with_cuda
     error(find_cuda.stderr().strip() + ', or pass -Dcuda=disabled')
   endif
   cuda_folders = find_cuda.stdout().strip().split('\n')
+  cuda_headers = []
+  foreach folder : cuda_folders[2].split(':')
+    cuda_headers += '-idirafter' + folder
+  endforeach
   cudart_dep = declare_dependency(
-    compile_args: '-idirafter' + cuda_folders[0],
-    dependencies: cxx.find_library('cudart', dirs: cuda_folders[1]),
+    compile_args: cuda_headers,
+    link_args: [cuda_folders[0], '-Wl,-rpath,' + fs.parent(cuda_folders[0])],
   )
   torch_cuda_dep = declare_dependency(
-    compile_args: ['-DUSE_C10D_NCCL', '-isystem' + cuda_folders[2]],
+    compile_args: ['-DUSE_C10D_NCCL', '-isystem' + cuda_folders[1]],
     dependencies: [
       torch_dep,
       cxx.find_library('torch_cuda', dirs: libtorch_libraries),

@@ -1,6 +1,7 @@
 # The conda package, for rattler-build. docs/install.md has the commands.
 context:
   version: 0.1.0
+  libtorch_build: ${{ "cuda" ~ (cuda | replace(".", "")) if device == "cuda" else "cpu" }}_mkl*
 
 package:
   name: zerotrain
@@ -31,12 +32,12 @@ requirements:
     - pkg-config
     - if: device == "cuda"
       then:
-        - cuda-nvcc 13.0.*
+        - cuda-nvcc ${{ cuda }}.*
   host:
     - if: device == "cuda"
       then:
-        - libtorch 2.10.* cuda130_mkl*
-        - cuda-version 13.0.*
+        - libtorch 2.10.* ${{ libtorch_build }}
+        - cuda-version ${{ cuda }}.*
         - cuda-cudart-dev
         - nccl
         # LibTorch's CUDA headers include these libraries' headers.
@@ -58,7 +59,7 @@ requirements:
     - zlib
     - zstd
   run:
-    - libtorch * ${{ "cuda130_mkl*" if device == "cuda" else "cpu_mkl*" }}
+    - libtorch * ${{ libtorch_build }}
 
 tests:
   - package_contents:

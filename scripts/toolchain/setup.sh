@@ -82,22 +82,33 @@ enter_environment() {
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
 }
 
-# Prints the toolchain that this machine calls for: cuda beside an NVIDIA driver, or else cpu.
+# Prints the major version of this machine's NVIDIA driver, or nothing without one.
+driver_version() {
+  { cat /proc/driver/nvidia/version || PATH=$PATH:/usr/lib/wsl/lib nvidia-smi --query-gpu=driver_version --format=csv,noheader; } \
+    2>/dev/null | grep -oE '\b[0-9]{3}\.[0-9]+' | head -n 1 | cut -d. -f1 || true
+}
+
+# Prints the toolchain that this machine calls for. CUDA 13 needs driver 580 or later.
 wanted_toolchain() {
-  case "${ZEROTRAIN_DEVICE:-auto}" in
-    cpu | cuda) echo "$ZEROTRAIN_DEVICE" ;;
-    auto) if [ -e /proc/driver/nvidia/version ] || [ -e /usr/lib/wsl/lib/libcuda.so.1 ]; then echo cuda; else echo cpu; fi ;;
-    *) die "ZEROTRAIN_DEVICE=$ZEROTRAIN_DEVICE is not known; use cpu, cuda or auto" ;;
+  local device=${ZEROTRAIN_DEVICE:-auto} driver
+  driver=$(driver_version)
+  case "$device" in
+    cpu | cuda12) echo "$device" ;;
+    cuda13) echo cuda ;;
+    auto | cuda)
+      if [ "$device" = auto ] && [ -z "$driver" ]; then echo cpu; elif [ "${driver:-580}" -lt 580 ]; then echo cuda12; else echo cuda; fi
+      ;;
+    *) die "ZEROTRAIN_DEVICE=$ZEROTRAIN_DEVICE is not known; use cpu, cuda, cuda12, cuda13 or auto" ;;
   esac
 }
 
-build_folder() { if [ "$1" = cuda ]; then echo "$repo/build-cuda"; else echo "$repo/build"; fi; }
+build_folder() { if [ "$1" = cpu ]; then echo "$repo/build"; else echo "$repo/build-$1"; fi; }
 
 configure_and_compile() {
   local toolchain=$1 folder cuda=disabled
   folder=$(build_folder "$toolchain")
   shift
-  [ "$toolchain" != cuda ] || cuda=enabled
+  [ "$toolchain" = cpu ] || cuda=enabled
   if [ "$(cat "$folder/.toolchain" 2>/dev/null)" != "$CONDA_PREFIX $repo" ]; then
     say "configuring $folder"
     find "$folder" -mindepth 1 ! -name .lock -delete

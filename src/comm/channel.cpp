@@ -56,6 +56,19 @@ Failure unpack_failure(std::string_view packed) {
   return {std::stoi(fields.at(0)), std::stoi(fields.at(1)), !fields.at(2).empty(), fields.at(3)};
 }
 
+std::string pack(const TransferProgress& progress) {
+  Fields fields{progress.state, pack(progress.lanes)};
+  for (const auto& [lane, count] : progress.begun) fields.insert(fields.end(), {lane, std::to_string(count)});
+  return pack(fields);
+}
+
+TransferProgress unpack_progress(std::string_view packed) {
+  const Fields fields = unpack(packed);
+  TransferProgress progress{fields.at(0), unpack(fields.at(1))};
+  for (std::size_t at = 2; at < fields.size(); at += 2) progress.begun[fields[at]] = std::stoll(fields.at(at + 1));
+  return progress;
+}
+
 Channel::Channel(Descriptor socket) : socket_(std::move(socket)) {
   const int on = 1;
   setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "comm/network.hpp"
+#include "comm/pulse.hpp"
 #include "comm/session.hpp"
 
 namespace zt {
@@ -21,6 +22,9 @@ Fields unpack(std::string_view packed);
 
 std::string pack(const Failure& failure);
 Failure unpack_failure(std::string_view packed);
+
+std::string pack(const TransferProgress& progress);
+TransferProgress unpack_progress(std::string_view packed);
 
 /// Messages over a socket, without ever blocking.
 class Channel {

@@ -27,6 +27,7 @@ struct Member {
   std::int64_t instruction = 0;
   std::int64_t advances = 0;
   bool awaits_transfer = false;
+  TransferProgress transfers;
 
   std::optional<std::string> contribution;
   bool left = false;
@@ -156,6 +157,7 @@ class Hub {
       const std::int64_t advances = std::stoll(message.at(4));
       if (std::exchange(member.advances, advances) != advances) member.advanced_at = now_;
       member.awaits_transfer = message.at(5) != "0";
+      member.transfers = unpack_progress(message.at(6));
     } else if (kind == "gather") {
       member.contribution = message.at(1);
       member.advanced_at = now_;
@@ -212,7 +214,7 @@ class Hub {
 
   /// The member that holds up the job though its heart beats.
   const Member* find_hung() {
-    // On a GPU a waiting rank looks like a working one, so one rank's slow save excuses all.
+    // One rank's slow save excuses all.
     const bool excused = arrived_ < options_.size ||
                          std::ranges::any_of(members_, [](const Member& one) { return !one.timed() && !one.waits(); });
     if (excused) {
@@ -222,7 +224,21 @@ class Hub {
     const Member* working = oldest(&Member::advanced_at, [](const Member& one) { return !one.waits(); });
     if (working != nullptr) return overdue(*working) ? working : nullptr;
     if (!std::ranges::all_of(members_, overdue)) return nullptr;
-    return oldest(&Member::advanced_at, [](const Member& one) { return !one.left; });
+    const Member* at_the_fault =
+        oldest(&Member::advanced_at, [this](const Member& one) { return is_in_a_transfer_that_all_have_begun(one); });
+    return at_the_fault != nullptr ? at_the_fault
+                                   : oldest(&Member::advanced_at, [](const Member& one) { return !one.left; });
+  }
+
+  /// Such a member waits for no other, so its link has stopped.
+  [[nodiscard]] bool is_in_a_transfer_that_all_have_begun(const Member& member) const {
+    const auto someone_lags = [&](const std::string& lane) {
+      return std::ranges::any_of(members_, [&](const Member& other) {
+        const auto theirs = other.transfers.begun.find(lane);
+        return theirs != other.transfers.begun.end() && theirs->second < member.transfers.begun.at(lane);
+      });
+    };
+    return !member.transfers.lanes.empty() && std::ranges::none_of(member.transfers.lanes, someone_lags);
   }
 
   void check_stalls() {
@@ -233,11 +249,12 @@ class Hub {
     if (now_ - quietest->heard_at > options_.timing.limit_seconds() / (hung != nullptr ? 2 : 1)) {
       blame(*quietest, describe_silence(quietest->name, quietest->activity(), options_.timing));
     } else if (hung != nullptr) {
-      blame(*hung, fmt::format("{} stalled{}: {} within launch.timeout_seconds = {}; raise it if the work is that slow",
-                               hung->name, hung->activity(),
-                               hung->waits() ? "all ranks wait for transfers, and none ended"
-                                             : "it lives, but made no progress",
-                               options_.timing.timeout_seconds));
+      blame(*hung,
+            fmt::format(
+                "{} stalled{}: {} within launch.timeout_seconds = {}{}; raise it if the work is that slow", hung->name,
+                hung->activity(),
+                hung->waits() ? "all ranks wait for transfers, and none ended" : "it lives, but made no progress",
+                options_.timing.timeout_seconds, hung->transfers.state.empty() ? "" : "; " + hung->transfers.state));
     }
   }
 

@@ -4,7 +4,7 @@
 //
 //   to the hub                                          from the hub
 //   hello TOKEN INDEX SIZE NAME                         welcome
-//   beat PHASE STEP INSTRUCTION ADVANCES WAITS          beat
+//   beat PHASE STEP INSTRUCTION ADVANCES WAITS PROGRESS beat
 //   gather TEXT                                         gathered TEXT...   once all have sent theirs
 //   announce TEXT                                       announce TEXT
 //   fail FAILURE                                        fail FAILURE       the first, and the last message

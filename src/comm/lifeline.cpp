@@ -24,12 +24,14 @@ std::string new_token() {
 }
 
 Fields beat(const Pulse& pulse) {
+  const std::scoped_lock lock(pulse.mutex);
   return {"beat",
           std::to_string(static_cast<int>(pulse.phase.load())),
           std::to_string(pulse.step),
           std::to_string(pulse.instruction),
           std::to_string(pulse.advances),
-          std::to_string(pulse.waits)};
+          std::to_string(pulse.waits),
+          pack(pulse.transfers)};
 }
 
 }  // namespace

@@ -2,10 +2,21 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
 
 #include "comm/session.hpp"
 
 namespace zt {
+
+/// How far a GPU has come with its transfers. A lane is a group's collectives, or one rank's sends to another.
+struct TransferProgress {
+  std::string state;                          ///< In words; empty while none is queued.
+  std::vector<std::string> lanes;             ///< Of the transfer that it is in.
+  std::map<std::string, std::int64_t> begun;  ///< By lane.
+};
 
 /// What a rank's own threads tell its heartbeat.
 struct Pulse {
@@ -14,6 +25,8 @@ struct Pulse {
   std::atomic<std::int64_t> instruction = 0;
   std::atomic<std::int64_t> advances = 0;
   std::atomic<int> waits = 0;
+  mutable std::mutex mutex;
+  TransferProgress transfers;  ///< Under the mutex.
 };
 
 /// While one lives, the rank waits for its peers, so a stall is not its fault.

@@ -131,10 +131,6 @@ void Session::compare(const Facts& facts) {
   }
 }
 
-void Session::check_network() {
-  if (state_->store) check_addresses(*this, *state_->store);
-}
-
 std::unique_ptr<Communicator> Session::connect(const Teams& teams, std::optional<int> cuda_device) {
   const RankPhase before = state_->pulse().phase;
   set_activity(RankPhase::connecting);
@@ -143,7 +139,7 @@ std::unique_ptr<Communicator> Session::connect(const Teams& teams, std::optional
       fmt::format("zerotrain/{}/{}", state_->lifeline ? state_->lifeline->token() : "", state_->connections++);
   std::unique_ptr<Communicator> communicator;
   if (cuda_device) {
-    communicator = connect_nccl(state_->store, key_prefix, teams, rank(), *cuda_device);
+    communicator = connect_nccl(state_->store, key_prefix, teams, rank(), *cuda_device, state_->pulse());
   } else {
     const Routes routes = state_->store ? find_routes(*this, *state_->store, key_prefix) : Routes(1);
     state_->transports.insert(state_->transports.end(), routes.begin(), routes.end());

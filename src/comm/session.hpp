@@ -73,8 +73,6 @@ class Session {
   std::vector<std::string> gather_all(std::string_view text);
   void barrier();
 
-  /// Throws the InputError that `connect` would on a CPU, so that it can come before any file is changed.
-  void check_network();
   /// Creates and exercises all teams: over NCCL if a CUDA device is given. The result must not outlive the Session.
   std::unique_ptr<Communicator> connect(const Teams& teams, std::optional<int> cuda_device = std::nullopt);
 

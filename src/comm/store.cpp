@@ -127,10 +127,11 @@ std::string first_line(const std::exception& error) {
 }
 
 std::unique_ptr<Communicator> connect_nccl(const std::optional<Store>& store, const std::string& key_prefix,
-                                           const Teams& teams, int rank, int device) {
+                                           const Teams& teams, int rank, int device, Pulse& pulse) {
   const c10::intrusive_ptr<c10d::Store> keys =
       store ? c10d_store(*store, key_prefix) : c10::intrusive_ptr<c10d::Store>(c10::make_intrusive<c10d::HashStore>());
-  return make_nccl_communicator(keys, teams, {.rank = rank, .device = device, .timeout = library_timeout});
+  return make_nccl_communicator(keys, teams,
+                                {.rank = rank, .device = device, .timeout = library_timeout, .pulse = pulse});
 }
 
 }  // namespace zt

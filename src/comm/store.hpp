@@ -7,6 +7,7 @@
 #include "comm/communicator.hpp"
 #include "comm/network.hpp"
 #include "comm/patience.hpp"
+#include "comm/pulse.hpp"
 
 namespace zt {
 
@@ -39,6 +40,6 @@ class Store {
 
 /// Connects NCCL through the store, which a world of one lacks.
 std::unique_ptr<Communicator> connect_nccl(const std::optional<Store>& store, const std::string& key_prefix,
-                                           const Teams& teams, int rank, int device);
+                                           const Teams& teams, int rank, int device, Pulse& pulse);
 
 }  // namespace zt

@@ -114,6 +114,7 @@ struct PipelineConfig {
 
 struct PrecisionConfig {
   DType dtype = DType::f32;
+  bool tf32 = false;
   bool main_grad = true;
   DType reduce_dtype = DType::f32;
   double initial_loss_scale = 65536;      ///< fp16 only.

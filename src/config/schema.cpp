@@ -175,6 +175,10 @@ void add_precision(Keys& keys, PrecisionConfig& precision) {
   keys.add("precision.dtype", dtype(precision.dtype),
            "Of weights and activations. Master weights and moments stay fp32; fp16 has a dynamic loss scale.",
            may_differ);
+  keys.add(
+      "precision.tf32", flag(precision.tf32),
+      "A GPU rounds the operands of fp32 products to 10 bits of mantissa, and multiplies them on its tensor cores.",
+      may_differ, {precision.dtype != DType::f32, R"(unless precision.dtype = "fp32")"});
   keys.add("precision.main_grad", flag(precision.main_grad),
            "Micro-batch gradients accumulate in fp32. Otherwise they do in precision.dtype.", may_differ,
            {precision.dtype == DType::f32, R"(with precision.dtype = "fp32")"});

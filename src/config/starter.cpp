@@ -113,6 +113,7 @@ void add_layout(Lines& lines, const Starter& starter) {
   if (starter.gpu_is_unusable) lines.text("run.device", "cpu", "`zerotrain doctor` says why not the GPU");
   if (starter.ranks > 1) {
     lines.whole("zero.stage", starter.zero_stage, "0 to 3; higher saves memory, and sends more");
+    if (starter.bucket_size) lines.whole("zero.reduce_bucket_size", *starter.bucket_size, "suits this many ranks");
     lines.whole("launch.nproc_per_node", starter.ranks);
   }
   if (starter.pipeline_stages > 1) lines.whole("pipeline.stages", starter.pipeline_stages, "to fit in memory");

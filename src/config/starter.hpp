@@ -40,6 +40,7 @@ struct Starter {
   std::int64_t global_size = 1;
   std::int64_t micro_size = 1;
   int zero_stage = 1;
+  std::optional<std::int64_t> bucket_size;
   int pipeline_stages = 1;
   std::string checkpointing = "none";
   bool lora = false;

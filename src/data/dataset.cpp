@@ -123,7 +123,7 @@ class DataOpener {
       summary.samples += std::max<std::int64_t>(samples, 1);
       summary.tokens += source.stream_tokens + source.example_tokens;
       summary.estimated |= source.estimated;
-      if (source.packing.examples > 0) summary.max_segments_per_row = segments_of_examples();
+      summary.examples_per_row = std::max(summary.examples_per_row, source.examples_per_row);
       fingerprint.add(source.fingerprint);
       weights.push_back(files.weight);
       if (context_->mode == DataMode::inspect) continue;
@@ -159,11 +159,6 @@ class DataOpener {
   [[nodiscard]] Packing packing_for(Use use) const {
     if (!config_->data.pack) return Packing::none;
     return use == Use::train && config_->data.shuffle ? Packing::tight : Packing::in_order;
-  }
-
-  [[nodiscard]] int segments_of_examples() const {
-    const int with_padding = (config_->data.pack ? max_examples_per_row : 1) + 1;
-    return static_cast<int>(std::min<std::int64_t>(config_->data.sequence_length, with_padding));
   }
 
   void require_a_label(const Dataset& validation) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -25,9 +26,9 @@ struct Row {
 struct DataSummary {
   std::int64_t samples = 0;  ///< Rows in one epoch.
   std::int64_t tokens = 0;
-  int max_segments_per_row = 1;  ///< Padding included. It is the same in both modes; 1 means plain causal rows.
-  bool estimated = false;        ///< Whether samples and tokens are estimates. Only in DataMode::inspect.
-  std::string fingerprint;       ///< Of the content, whatever the files' names and times. Empty in DataMode::inspect.
+  int examples_per_row = 1;  ///< The most in any row; if `estimated`, the most that there could be.
+  bool estimated = false;    ///< Whether samples and tokens are estimates. Only in DataMode::inspect.
+  std::string fingerprint;   ///< Of the content, whatever the files' names and times. Empty in DataMode::inspect.
 };
 
 /// Rows by their number. Any number of threads may read at once.
@@ -49,7 +50,6 @@ class Dataset {
 
   [[nodiscard]] std::int64_t samples() const { return summary().samples; }
   [[nodiscard]] std::int64_t tokens() const { return summary().tokens; }
-  [[nodiscard]] int max_segments_per_row() const { return summary().max_segments_per_row; }
   [[nodiscard]] const std::string& fingerprint() const { return summary().fingerprint; }
 };
 
@@ -71,6 +71,10 @@ struct Data {
   std::shared_ptr<const Dataset> validation;  ///< Null without data.validation.
   std::vector<std::string> notices;           ///< Truncated and label-free examples, and the like.
   bool has_text = false;                      ///< Whether any file needs the tokenizer.
+
+  [[nodiscard]] int examples_per_row() const {
+    return std::max(train->summary().examples_per_row, validation ? validation->summary().examples_per_row : 1);
+  }
 };
 
 /// Opens data.train and data.validation. Many processes, on many nodes, may call it at once.

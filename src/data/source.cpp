@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "data/tokenizer/load.hpp"
 #include "support/error.hpp"
@@ -22,6 +23,8 @@ constexpr std::int64_t scanned_start_tokens = 32768;
 /// Token files that are larger than this together are fingerprinted from samples, which the second amount bounds.
 constexpr std::int64_t fingerprinted_bytes = 256 << 20;
 constexpr std::int64_t fingerprint_sample_bytes = 32 << 20;
+/// Tokens, or pieces, are read so many at a time.
+constexpr std::int64_t block_size = 65536;
 
 bool holds_examples(std::span<const InputFile> group) { return group.front().kind == FileKind::examples; }
 bool holds_tokens(std::span<const InputFile> group) { return group.front().kind == FileKind::tokens; }
@@ -62,6 +65,34 @@ std::string stamps_of(std::span<const InputFile> group) {
   std::string stamps;
   for (const InputFile& file : group) stamps += stamp_of(file.path);
   return stamps;
+}
+
+/// Finds the most examples in a row, among pieces that come row by row.
+struct FullestRow {
+  int examples = 0;
+  std::int64_t row = -1;
+  int in_row = 0;
+
+  void add(const Piece& piece) {
+    in_row = std::exchange(row, piece.row) == piece.row ? in_row + 1 : 1;
+    examples = std::max(examples, in_row);
+  }
+};
+
+/// Takes what a cache entry of pieces says.
+void note_rows(const CacheEntry& entry, Source& source) {
+  source.packing = entry.facts.packing;
+  source.files.pieces = entry.path;
+  source.files.piece_count = entry.payload_bytes / static_cast<std::int64_t>(sizeof(Piece));
+  const File file(entry.path, File::Mode::read);
+  FullestRow fullest;
+  std::vector<Piece> pieces;
+  for (std::int64_t first = 0; first < source.files.piece_count; first += block_size) {
+    pieces.resize(std::min(block_size, source.files.piece_count - first));
+    file.read_at(first * static_cast<std::int64_t>(sizeof(Piece)), std::as_writable_bytes(std::span(pieces)));
+    for (const Piece& piece : pieces) fullest.add(piece);
+  }
+  source.examples_per_row = fullest.examples;
 }
 
 std::int64_t scaled(std::int64_t count, double scale) { return std::llround(static_cast<double>(count) * scale); }
@@ -194,7 +225,6 @@ TokenFile SourceOpener::open_shard(const InputFile& file, Source& source) {
 
 void SourceOpener::pack(const Digest& example_hashes, Packing packing, Source& source) {
   const CacheEntry entry = cache_.find_or_build(key_of_rows(example_hashes, packing), [&](const PayloadWriter& write) {
-    constexpr std::int64_t block_size = 65536;
     std::vector<Piece> pieces;
     const auto flush = [&] {
       write(std::as_bytes(std::span(pieces)));
@@ -216,9 +246,7 @@ void SourceOpener::pack(const Digest& example_hashes, Packing packing, Source& s
     flush();
     return facts;
   });
-  source.packing = entry.facts.packing;
-  source.files.pieces = entry.path;
-  source.files.piece_count = entry.payload_bytes / static_cast<std::int64_t>(sizeof(Piece));
+  note_rows(entry, source);
 }
 
 void SourceOpener::open_groups(std::span<const Group> groups, Packing packing, Source& source) {
@@ -267,7 +295,7 @@ bool SourceOpener::recall_examples(std::span<const Group> groups, Packing packin
   }
   const std::optional<CacheEntry> rows = cache_.find(key_of_rows(example_hashes, packing));
   if (!rows) return false;
-  recalled.packing = rows->facts.packing;
+  note_rows(*rows, recalled);
   source = std::move(recalled);
   return true;
 }
@@ -279,7 +307,8 @@ void SourceOpener::inspect_groups(std::span<const Group> groups, Packing packing
                                       ? 4 * inspected_bytes
                                       : std::max(inspected_bytes_per_file, inspected_bytes / text.files);
   const bool examples_known = recall_examples(groups, packing, source);
-  Packer packer(data_->sequence_length, packing, [](const Piece&) {});
+  FullestRow fullest;
+  Packer packer(data_->sequence_length, packing, [&](const Piece& piece) { fullest.add(piece); });
   std::int64_t packed_tokens = 0;
   for (const Group group : groups) {
     if (holds_tokens(group)) open_shard(group.front(), source);
@@ -305,6 +334,7 @@ void SourceOpener::inspect_groups(std::span<const Group> groups, Packing packing
   const double scale = static_cast<double>(source.example_tokens) / static_cast<double>(packed_tokens);
   source.packing = {scaled(seen.examples, scale), scaled(seen.truncated, scale), scaled(seen.label_free, scale),
                     scaled(seen.rows, scale)};
+  source.examples_per_row = scale != 1 && packing != Packing::none ? max_examples_per_row : fullest.examples;
 }
 
 Source SourceOpener::open(std::span<const InputFile> files, Packing packing) {

@@ -22,6 +22,7 @@ struct Source {
   std::int64_t stream_tokens = 0;
   std::int64_t example_tokens = 0;
   PackingCounts packing;
+  int examples_per_row = 0;  ///< As in DataSummary.
   bool estimated = false;
   DataTraits traits;
   bool lacks_eos = false;

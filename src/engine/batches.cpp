@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "graph/gpu_attention.hpp"
 #include "support/error.hpp"
 #include "support/random.hpp"
 
@@ -18,23 +19,16 @@ T* at(std::byte* block, std::int64_t offset) {
   return reinterpret_cast<T*>(block + offset);
 }
 
-void find_segments(std::span<const std::int32_t> positions, std::span<std::int32_t> bounds) {
-  std::size_t found = 0;
-  for (std::size_t token = 0; token < positions.size(); ++token) {
-    if (positions[token] != 0) continue;
-    expect(found + 1 < bounds.size(), "rows have no more segments than their dataset says");
-    bounds[found++] = static_cast<std::int32_t>(token);
-  }
-  std::ranges::fill(bounds.subspan(found), static_cast<std::int32_t>(positions.size()));
-}
-
 }  // namespace
 
-Batches::Batches(const Config& config, int max_segments_per_row, int replica, Device& device)
+Batches::Batches(const Config& config, int examples_per_row, int replica, Device& device)
     : config_(config),
       replica_(replica),
       device_(device),
-      segment_count_(config.batch.micro_size * max_segments_per_row) {
+      // The count decides the order of a deterministic sum, which must be the same with graphs and without.
+      limits_{config.data.sequence_length,
+              most_segments_per_call(config.batch.micro_size, config.data.sequence_length, examples_per_row),
+              config.compile == CompileMode::reduce_overhead || config.run.deterministic} {
   const auto place = [&](std::int64_t count, std::int64_t element_bytes) {
     return std::exchange(offsets_.end, round_up(offsets_.end + (count * element_bytes), alignment_bytes));
   };
@@ -42,7 +36,7 @@ Batches::Batches(const Config& config, int max_segments_per_row, int replica, De
   offsets_.tokens = place(tokens, sizeof(std::int32_t));
   offsets_.labels = place(tokens, sizeof(std::int32_t));
   offsets_.positions = place(tokens, sizeof(std::int32_t));
-  offsets_.segment_bounds = place(segment_count_ + 1, sizeof(std::int32_t));
+  offsets_.segment_bounds = place(most_segment_bounds(config.batch.micro_size, examples_per_row), sizeof(std::int32_t));
   offsets_.row_keys = place(config.batch.micro_size, sizeof(std::uint64_t));
   memory_ = device.allocate(block_offset(config.batch.accumulation_steps));
 }
@@ -67,8 +61,12 @@ HostBatch Batches::read(const Dataset& dataset, std::int64_t first_sample, std::
                    {of_row(offsets_.tokens), of_row(offsets_.labels), of_row(offsets_.positions)});
       at<std::uint64_t>(block, offsets_.row_keys)[row] = row_key(config_.run.seed, step, first_row + row);
     }
-    find_segments({at<std::int32_t>(block, offsets_.positions), sizes.micro_size * length},
-                  {at<std::int32_t>(block, offsets_.segment_bounds), static_cast<std::size_t>(segment_count_ + 1)});
+    const std::span positions(at<std::int32_t>(block, offsets_.positions), sizes.micro_size * length);
+    std::vector<std::int32_t> bounds;
+    batch.segments.push_back(limits_.most_per_part > 0 ? find_segments(positions, limits_, bounds) : Segments{});
+    expect(std::ssize(std::as_bytes(std::span(bounds))) <= offsets_.row_keys - offsets_.segment_bounds,
+           "there is room for the segments' bounds");
+    std::ranges::copy(bounds, at<std::int32_t>(block, offsets_.segment_bounds));
   }
   for (std::int64_t row = 0; row < sizes.global_size; ++row) batch.labels += dataset.label_count(first_sample + row);
   return batch;
@@ -79,24 +77,26 @@ void Batches::upload(HostBatch batch, double loss_scale) {
       static_cast<float>(loss_scale / static_cast<double>(std::max<std::int64_t>(batch.labels, 1)));
   std::memcpy(batch.bytes.data(), &gradient_scale, sizeof gradient_scale);
   device_.upload(batch.bytes, memory_.get());
-  uploaded_ = std::move(batch.bytes);
+  uploaded_ = std::move(batch);
   in_first_place_ = 0;
 }
 
 MicroBatch Batches::in_first_place(int index) {
   if (std::exchange(in_first_place_, index) != index) {
-    device_.upload(std::span(uploaded_).subspan(block_offset(index), offsets_.end), memory_.get() + block_offset(0));
+    device_.upload(std::span(uploaded_.bytes).subspan(block_offset(index), offsets_.end),
+                   memory_.get() + block_offset(0));
   }
-  return micro_batch(0);
+  return in_place(index, 0);
 }
 
-MicroBatch Batches::micro_batch(int index) const {
-  std::byte* const block = memory_.get() + block_offset(index);
+MicroBatch Batches::in_place(int index, int place) const {
+  std::byte* const block = memory_.get() + block_offset(place);
+  Segments segments = uploaded_.segments.at(index);
+  if (segments.count > 0) segments.bounds = at<std::int32_t>(block, offsets_.segment_bounds);
   return {.tokens = at<std::int32_t>(block, offsets_.tokens),
           .labels = at<std::int32_t>(block, offsets_.labels),
           .positions = at<std::int32_t>(block, offsets_.positions),
-          .segment_bounds = at<std::int32_t>(block, offsets_.segment_bounds),
-          .segment_count = segment_count_,
+          .segments = segments,
           .row_keys = at<std::uint64_t>(block, offsets_.row_keys),
           .gradient_scale = at<float>(memory_.get(), 0)};
 }

@@ -8,6 +8,7 @@
 #include "config/config.hpp"
 #include "data/dataset.hpp"
 #include "engine/device.hpp"
+#include "engine/segments.hpp"
 #include "engine/unit_runner.hpp"
 
 namespace zt {
@@ -15,20 +16,21 @@ namespace zt {
 /// One replica's rows of a global batch, laid out as they will lie on the device.
 struct HostBatch {
   std::vector<std::byte> bytes;
-  std::int64_t labels = 0;  ///< In the whole global batch.
+  std::vector<Segments> segments;  ///< Of each micro-batch, without their bounds' address.
+  std::int64_t labels = 0;         ///< In the whole global batch.
 };
 
 /// Reads a replica's micro-batches, and keeps the device memory that they go to. Every pipeline stage reads its own.
 class Batches {
  public:
-  Batches(const Config& config, int max_segments_per_row, int replica, Device& device);
+  Batches(const Config& config, int examples_per_row, int replica, Device& device);
 
   /// The global batch that starts at `first_sample`, with the dropout keys of `step`. Any thread may call it.
   [[nodiscard]] HostBatch read(const Dataset& dataset, std::int64_t first_sample, std::int64_t step) const;
   /// Queues the copy to the device, behind the work that still reads the last batch.
   void upload(HostBatch batch, double loss_scale);
   /// Where a micro-batch is on the device; its loss_sum is left to the caller.
-  [[nodiscard]] MicroBatch micro_batch(int index) const;
+  [[nodiscard]] MicroBatch micro_batch(int index) const { return in_place(index, index); }
   /// The same, after queueing its copy to the first one's place. One recorded graph then serves all micro-batches.
   MicroBatch in_first_place(int index);
 
@@ -39,14 +41,15 @@ class Batches {
   };
 
   [[nodiscard]] std::int64_t block_offset(std::int64_t micro_batch) const;
+  [[nodiscard]] MicroBatch in_place(int index, int place) const;
 
   const Config& config_;
   int replica_;
   Device& device_;
-  std::int64_t segment_count_;
+  SegmentLimits limits_;
   Offsets offsets_;
   std::shared_ptr<std::byte> memory_;
-  std::vector<std::byte> uploaded_;
+  HostBatch uploaded_;
   int in_first_place_ = 0;
 };
 

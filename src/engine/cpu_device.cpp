@@ -101,7 +101,7 @@ class CpuDevice final : public Device {
 
   [[nodiscard]] DeviceAddress address() const override { return {}; }
   [[nodiscard]] std::string name() const override {
-    return fmt::format("CPU ({}, {})", cpu_instruction_sets().front(), counted(threads_, "thread"));
+    return fmt::format("CPU ({}, {})", chosen_instruction_set(), counted(threads_, "thread"));
   }
   [[nodiscard]] double peak_flops(DType /*dtype*/) const override { return 0; }
   Kernels& kernels() override { return *kernels_; }

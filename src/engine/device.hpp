@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -43,6 +44,8 @@ class Device {
   /// Uninitialised device memory from LibTorch's allocator.
   virtual std::shared_ptr<std::byte> allocate(std::int64_t bytes) = 0;
   virtual AllocatorCounts take_counts() = 0;
+  /// What a device with memory of its own can give this rank's tensors, as its driver says now.
+  virtual std::optional<std::int64_t> free_bytes() { return std::nullopt; }
 
   /// Queues a copy to the device, without waiting for earlier work. `from` may be reused on return.
   virtual void upload(std::span<const std::byte> from, void* into) = 0;

@@ -42,6 +42,9 @@ void Executor::execute(const Compute& compute) {
                 .parameters = parameters_};
   call.batch.loss_sum = actions_->loss_sum;
   replay_key_.assign({static_cast<std::uintptr_t>(compute.unit.value), static_cast<std::uintptr_t>(compute.phase)});
+  const Segments& segments = call.batch.segments;
+  for (const std::int64_t size : {segments.rows_per_part, segments.count, segments.longest})
+    replay_key_.push_back(size);
   const auto keyed = [&](void* address) {
     replay_key_.push_back(reinterpret_cast<std::uintptr_t>(address));
     return address;

@@ -7,6 +7,7 @@
 #include "data/files/inputs.hpp"
 #include "data/tokenizer.hpp"
 #include "engine/cuda/cuda_device.hpp"
+#include "engine/speed_notices.hpp"
 #include "models/models.hpp"
 #include "plan/verify/verify.hpp"
 
@@ -79,22 +80,18 @@ void check_data_paths(const Config& config, Problems& problems) {
   }
 }
 
-bool plans_for_cuda(const Config& config, const JobRequest& request) {
-  if (request.data_mode != DataMode::inspect) {
-    return uses_cuda(config.run.device,
-                     request.local_world_size > 0 ? request.local_world_size : config.launch.nproc_per_node);
-  }
-  if (config.run.device != DeviceChoice::automatic) return config.run.device == DeviceChoice::cuda;
-  return !survey_cuda().gpus.empty();
-}
-
-bool drops_attention(const CompiledModel& model) {
-  const auto drops = [](const Node& node) {
-    const auto* attention = std::get_if<op::Attention>(&node.op);
-    return attention != nullptr && attention->mask.probability > 0;
-  };
-  return std::ranges::any_of(
-      model.units, [&](const CompiledUnit& unit) { return std::ranges::any_of(unit.nodes[Phase::forward], drops); });
+/// Nothing for a CPU.
+std::optional<GpuTarget> gpu_target(const Config& config, const JobRequest& request) {
+  const DeviceChoice choice = config.run.device;
+  if (choice == DeviceChoice::cpu) return std::nullopt;
+  const CudaSurvey survey = survey_cuda();
+  const int local_ranks = request.local_world_size > 0 ? request.local_world_size : config.launch.nproc_per_node;
+  const bool cuda = request.data_mode == DataMode::inspect ? choice == DeviceChoice::cuda || !survey.gpus.empty()
+                                                           : uses_cuda(choice, local_ranks, survey);
+  if (!cuda) return std::nullopt;
+  if (survey.gpus.empty()) return GpuTarget{.deterministic = config.run.deterministic};
+  const Gpu& first = survey.gpus.front();
+  return GpuTarget{first.compute_capability, first.multiprocessors, config.run.deterministic};
 }
 
 std::int64_t last_step_of(const Config& config, const Dataset& train) {
@@ -116,11 +113,12 @@ Job prepare_job(const JobRequest& request) {
   const Config& config = job.config;
   check_allowed_changes(request.allowed_changes, problems);
   const bool config_is_sound = problems.empty();
-  passes(problems, [&] { job.cuda = plans_for_cuda(config, request); });
+  std::optional<GpuTarget> gpu;
+  passes(problems, [&] { gpu = gpu_target(config, request); });
 
   const bool has_model = config.is_usable("model") && open_model(job, problems);
   if (has_model && config_is_sound) {
-    job.compiled = compile(job.model, compile_options(config, job.cuda));
+    job.compiled = compile(job.model, compile_options(config, gpu, 1));
     passes(problems, [&] { job.plan = make_plan(config, job.profile(), world_size_of(config)); });
   }
   if (has_model && config.is_usable("data")) {
@@ -133,27 +131,25 @@ Job prepare_job(const JobRequest& request) {
   }
   problems.raise_if_any();
 
-  if (const int segments = job.data.train->max_segments_per_row(); job.cuda && segments > 1) {
-    // LibTorch's attention allocates for each segment, and only the data tells how many a row may have.
-    CompileOptions options = job.compiled.options;
-    options.segments = options.rows * segments;
-    job.compiled = compile(job.model, options);
-    job.plan = make_plan(config, job.profile(), world_size_of(config));
+  // The plan came before the data, so that a bad layout is refused at once. Packing changes only what LibTorch's
+  // attention allocates, which is no part of the plan.
+  if (const int examples = job.data.examples_per_row(); examples > 1) {
+    job.compiled = compile(job.model, compile_options(config, gpu, examples));
   }
   verify(job.plan, job.profile());
   job.last_step = last_step_of(config, *job.data.train);
   append(job.notices, config_notices(config, world_size_of(config)));
-  if (config.compile == CompileMode::reduce_overhead && !job.cuda) {
-    job.notices.emplace_back(R"(compile.mode = "reduce-overhead" needs CUDA graphs; on a CPU it runs as "default")");
-  }
-  if (job.cuda && drops_attention(job.compiled)) {
-    job.notices.emplace_back(
-        "attention dropout keeps a GPU from using fused attention; for speed set model.attention_dropout (gpt2: "
-        "model.attn_pdrop) to 0");
-  }
+  append(job.notices, speed_notices(config, job.compiled));
   append(job.notices, job.plan.notices);
   append(job.notices, job.data.notices);
   return job;
+}
+
+Prediction predict_variant(const Job& job, const Config& variant) {
+  const CompileOptions& options = job.compiled.options;
+  const CompiledModel compiled = compile(job.model, compile_options(variant, options.gpu, options.examples_per_row));
+  return predict(make_plan(variant, compiled.profile, job.plan.mesh.world_size()), variant, compiled.profile,
+                 job.cuda());
 }
 
 ParameterCount count_parameters(const Parameters& parameters) {

@@ -13,6 +13,7 @@
 #include "graph/compile.hpp"
 #include "graph/model.hpp"
 #include "plan/plan.hpp"
+#include "plan/predict.hpp"
 
 namespace zt {
 
@@ -21,12 +22,12 @@ struct Job {
   std::filesystem::path model_folder;  ///< Empty for a random start.
   Model model;
   Data data;
-  bool cuda = false;
   CompiledModel compiled;
   Plan plan;
   std::int64_t last_step = 0;  ///< run.steps, or what run.epochs comes to.
   std::vector<std::string> notices;
 
+  [[nodiscard]] bool cuda() const { return compiled.options.gpu.has_value(); }
   [[nodiscard]] const ModelProfile& profile() const { return compiled.profile; }
 };
 
@@ -43,6 +44,9 @@ struct JobRequest {
 /// Checks config, model and data, and makes and verifies the plan. It reads no weights, and writes nothing but the
 /// data cache. Bad input is one InputError with every problem that could be found.
 Job prepare_job(const JobRequest& request);
+
+/// What the job would cost under other settings for its layout. One that cannot be planned is an InputError.
+Prediction predict_variant(const Job& job, const Config& variant);
 
 /// How many numbers the model has, and how many of them train.
 struct ParameterCount {

@@ -3,8 +3,11 @@ engine_core_sources = files(
   'executor.cpp',
   'job.cpp',
   'optimizer.cpp',
+  'rank_devices.cpp',
   'rank_state.cpp',
   'run_start.cpp',
+  'segments.cpp',
+  'speed_notices.cpp',
   'step_trace.cpp',
   'trainer.cpp',
   'training.cpp',
@@ -16,6 +19,7 @@ engine_libtorch_uses = [torch_dep, openmp_dep]
 subdir('runners')
 subdir('generation')
 subdir('cuda')
+subdir('doctor')
 engine_dep = declare_dependency(
   link_with: [
     static_library('engine', engine_core_sources, dependencies: engine_uses, override_options: cold_code),

@@ -94,10 +94,9 @@ SavedPieces RankState::saved_pieces() const {
   SavedPieces saved;
   for (const Segment& segment : counted_) {
     const auto add = [&](const NamedTensor& tensor, Range of_tensor, Range of_segment) {
-      const Elements weights = segment.master.data != nullptr ? segment.master : segment.weights;
-      for (const auto& [kind, memory] :
-           {std::pair(StateKind::weights, weights), std::pair(StateKind::first_moment, segment.first_moment),
-            std::pair(StateKind::second_moment, segment.second_moment)}) {
+      for (const auto& [kind, memory] : {std::pair(StateKind::weights, segment.most_exact_weights()),
+                                         std::pair(StateKind::first_moment, segment.first_moment),
+                                         std::pair(StateKind::second_moment, segment.second_moment)}) {
         if (memory.data == nullptr) continue;
         saved.pieces.push_back({tensor.name, kind, of_tensor, memory.dtype});
         saved.memory.push_back(memory.slice(of_segment));

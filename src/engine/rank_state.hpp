@@ -17,6 +17,8 @@ struct Segment {
   ParamId parameter;
   Range elements;  ///< Within the parameter.
   Elements weights, master, gradient, first_moment, second_moment;
+
+  [[nodiscard]] Elements most_exact_weights() const { return master.data != nullptr ? master : weights; }
 };
 
 /// What a rank writes into a checkpoint, and where on the device each piece is.

@@ -6,13 +6,6 @@
 #include "support/machine.hpp"
 
 namespace zt {
-namespace {
-
-int max_segments_per_row(const Data& data) {
-  return std::max(data.train->max_segments_per_row(), data.validation ? data.validation->max_segments_per_row() : 1);
-}
-
-}  // namespace
 
 Trainer::Trainer(const Job& job, int rank, Device& device, Communicator& communicator, Hooks hooks)
     : job_(job),
@@ -21,7 +14,7 @@ Trainer::Trainer(const Job& job, int rank, Device& device, Communicator& communi
       communicator_(communicator),
       hooks_(std::move(hooks)),
       memory_(job.plan, job.profile().parameters, rank, device),
-      batches_(job.config, max_segments_per_row(job.data), memory_.replica(), device),
+      batches_(job.config, job.compiled.options.examples_per_row, memory_.replica(), device),
       runner_(make_unit_runner(job.compiled, device)),
       executor_({job.profile(), memory_, batches_, *runner_, device, communicator,
                  job.config.compile == CompileMode::reduce_overhead}),

@@ -6,44 +6,17 @@
 #include "checkpoint/model_folder.hpp"
 #include "checkpoint/saver.hpp"
 #include "config/lr_schedule.hpp"
-#include "engine/cuda/cuda_device.hpp"
-#include "engine/cuda/kernel_check.hpp"
+#include "engine/rank_devices.hpp"
 #include "engine/run_start.hpp"
 #include "engine/step_trace.hpp"
 #include "engine/trainer.hpp"
 #include "report/progress/reporter.hpp"
 #include "support/clock.hpp"
 #include "support/log.hpp"
-#include "support/machine.hpp"
 #include "support/text.hpp"
 
 namespace zt {
 namespace {
-
-void compare_ranks(const Job& job, Session& session) {
-  Config shared = job.config;
-  // Nodes may differ in size.
-  shared.launch.nproc_per_node = session.world_size();
-  shared.run.threads = 0;
-  session.compare({{"zerotrain version", ZT_VERSION},
-                   {"config", to_toml(shared)},
-                   {"kind of device", job.cuda ? "cuda" : "cpu"},
-                   {"model's config.json", job.model.config_json},
-                   {"training data", job.data.train->fingerprint()},
-                   {"validation data", job.data.validation ? job.data.validation->fingerprint() : "none"}});
-}
-
-std::unique_ptr<Device> open_device(const Job& job, const RankEnvironment& rank) {
-  const Config& config = job.config;
-  if (!job.cuda) {
-    return make_cpu_device(config.run.threads > 0 ? config.run.threads
-                                                  : std::max(1, usable_cores() / rank.ranks_on_machine));
-  }
-  auto device =
-      make_cuda_device(rank.local_rank, {config.run.deterministic, config.compile == CompileMode::reduce_overhead});
-  require_sound_kernels(*device, config.precision.dtype, /*eager=*/config.compile == CompileMode::off);
-  return device;
-}
 
 /// The arithmetic that a step needs, without what recomputation repeats.
 double model_flops_per_step(const Job& job) {
@@ -60,7 +33,7 @@ double model_flops_per_step(const Job& job) {
 class TrainingLoop {
  public:
   TrainingLoop(const Job& job, Session& session, const TrainingOptions& options, const RunFolder& folder,
-               RunStart start)
+               RunStart start, const RankDevices& devices)
       : job_(job),
         config_(job.config),
         session_(session),
@@ -68,11 +41,10 @@ class TrainingLoop {
         folder_(folder),
         start_(std::move(start)),
         state_(start_.state),
-        device_(open_device(job, session.environment())),
-        communicator_(session.connect(teams_of(job.plan, session.rank()),
-                                      job.cuda ? std::optional(device_->address().index) : std::nullopt)),
+        device_(*devices.device),
+        communicator_(*devices.communicator),
         trainer_(
-            job, session.rank(), *device_, *communicator_,
+            job, session.rank(), device_, communicator_,
             {[this] { return requests(); }, [this](const Program& program, int index) { observe(program, index); }}),
         saved_(trainer_.memory().saved_pieces()),
         saver_({.run_dir = config_.run.output_dir,
@@ -91,7 +63,7 @@ class TrainingLoop {
     // A stop request may have cut this step's validation short.
     const bool validated = session_.broadcast(reporter_ && reporter_->validated(state_.step) ? "yes" : "no") == "yes";
     bool stopping = folder_.resumes() && !validated && !validate_if_due();
-    device_->take_counts();
+    device_.take_counts();
     last_step_end_ = last_save_ = Clock::now();
     while (!stopping && state_.step < job_.last_step) {
       const bool counts_to_save = config_.checkpoint.every > 0 && (state_.step + 1) % config_.checkpoint.every == 0;
@@ -119,7 +91,7 @@ class TrainingLoop {
         "{} with {} parameters{} in {}, on {} x {}", job_.model.type, format_count(static_cast<double>(count.all)),
         count.trainable == count.all ? ""
                                      : fmt::format(" ({} trained)", format_count(static_cast<double>(count.trainable))),
-        name_of(config_.precision.dtype), session_.world_size(), device_->name()));
+        name_of(config_.precision.dtype), session_.world_size(), device_.name()));
     const int stages = job_.plan.mesh.stages;
     log_info(fmt::format("ZeRO-{}{}; {} steps of {} rows ({} x {} x {} replicas) of {} tokens", config_.zero.stage,
                          stages == 1 ? "" : fmt::format(", {} stages", stages), job_.last_step, batch.global_size,
@@ -146,7 +118,7 @@ class TrainingLoop {
     // No rank may wait in a collective, which can time out, for one that is still reading.
     session_.barrier();
     session_.set_activity(RankPhase::connecting, state_.step);
-    trainer_.memory().share_weights(*communicator_);
+    trainer_.memory().share_weights(communicator_);
   }
 
   [[nodiscard]] double share_of_save_interval() const {
@@ -178,7 +150,7 @@ class TrainingLoop {
     constexpr std::int64_t traced_steps = 3;
     const std::int64_t first_traced = std::min(start_.state.step + 2, job_.last_step);
     const std::int64_t step = state_.step + 1;
-    if (!options_.trace.empty() && step == first_traced) trace_.emplace(job_.profile(), *device_);
+    if (!options_.trace.empty() && step == first_traced) trace_.emplace(job_.profile(), device_);
     if (step == first_traced + traced_steps) finish_trace();
 
     const double lr = learning_rate(config_, step, start_.description.schedule_steps);
@@ -199,7 +171,7 @@ class TrainingLoop {
                       .without_labels = result.verdict.without_labels,
                       .allocations = result.counts.allocations};
     if (config_.precision.dtype == DType::f16) record.loss_scale = result.loss_scale;
-    if (const double peak = device_->peak_flops(config_.precision.dtype); peak > 0) {
+    if (const double peak = device_.peak_flops(config_.precision.dtype); peak > 0) {
       record.mfu = model_flops_per_step(job_) / (seconds * peak * session_.world_size());
     }
     if (reporter_) reporter_->step(record);
@@ -220,8 +192,8 @@ class TrainingLoop {
   void save(void (Saver::*how)(const RunState&, const FillPiece&)) {
     session_.set_activity(RankPhase::saving, state_.step);
     (saver_.*how)(state_, [this](std::size_t piece, Range within, Elements into) {
-      device_->download(saved_.memory[piece].slice(within).data,
-                        {static_cast<std::byte*>(into.data), static_cast<std::size_t>(into.bytes())});
+      device_.download(saved_.memory[piece].slice(within).data,
+                       {static_cast<std::byte*>(into.data), static_cast<std::size_t>(into.bytes())});
     });
     last_save_ = Clock::now();
   }
@@ -233,8 +205,8 @@ class TrainingLoop {
   const RunFolder& folder_;
   RunStart start_;
   RunState state_;
-  std::unique_ptr<Device> device_;
-  std::unique_ptr<Communicator> communicator_;
+  Device& device_;
+  Communicator& communicator_;
   Trainer trainer_;
   SavedPieces saved_;
   Saver saver_;
@@ -250,7 +222,6 @@ int train(const Job& job, Session& session, const TrainingOptions& options) {
   const Config& config = job.config;
   const fs::path& output_dir = config.run.output_dir;
   compare_ranks(job, session);
-  if (!job.cuda) session.check_network();
   RunFolder folder(
       config, options.fresh && session.environment().restart_count == 0,
       {session.rank(), session.world_size(), [&](const std::string& own) { return session.gather_all(own); }});
@@ -269,9 +240,15 @@ int train(const Job& job, Session& session, const TrainingOptions& options) {
     return exit_finished;
   }
 
+  // Whatever can still refuse the job comes before the folder changes.
+  const RankDevices devices = open_rank_devices(job, session);
+  if (const std::optional<std::int64_t> free_bytes = devices.device->free_bytes())
+    options.check_free_memory(*free_bytes);
+  session.barrier();
+
   folder.begin(start.description);
   log_to_file(output_dir / "logs" / fmt::format("rank-{}.log", session.rank()), session.rank() == 0);
-  TrainingLoop loop(job, session, options, folder, std::move(start));
+  TrainingLoop loop(job, session, options, folder, std::move(start), devices);
   try {
     return loop.run();
   } catch (const InputError& error) {

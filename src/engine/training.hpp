@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,8 @@ struct TrainingOptions {
   bool fresh = false;
   std::vector<std::string> allowed_changes;
   std::filesystem::path trace;  ///< Empty for none.
+  /// Gets what a GPU has free once it is connected, and throws if that is too little.
+  std::function<void(std::int64_t)> check_free_memory;
 };
 
 /// Runs one rank of a job, from wherever its output_dir stands to its last step or a stop request.

@@ -4,17 +4,17 @@
 #include <span>
 
 #include "graph/profile.hpp"
+#include "kernels/kernels.hpp"
 #include "support/dtype.hpp"
 
 namespace zt {
 
 /// One micro-batch, in device memory. The addresses are the same in every step.
 struct MicroBatch {
-  const std::int32_t* tokens = nullptr;          ///< [tokens]
-  const std::int32_t* labels = nullptr;          ///< [tokens]; negative where the token is not trained on.
-  const std::int32_t* positions = nullptr;       ///< [tokens]; 0 at the start of each segment.
-  const std::int32_t* segment_bounds = nullptr;  ///< [segment_count + 1]
-  std::int64_t segment_count = 0;
+  const std::int32_t* tokens = nullptr;     ///< [tokens]
+  const std::int32_t* labels = nullptr;     ///< [tokens]; negative where the token is not trained on.
+  const std::int32_t* positions = nullptr;  ///< [tokens]; 0 at the start of each segment.
+  Segments segments;
   const std::uint64_t* row_keys = nullptr;  ///< [rows], for dropout.
   const float* gradient_scale = nullptr;    ///< The loss scale over the step's number of labels.
   double* loss_sum = nullptr;               ///< The head adds its labels' losses here.

@@ -15,9 +15,9 @@ std::int64_t loss_chunk_tokens(const Graph& head, const CompileOptions& options)
   };
   expect(std::ranges::all_of(head.nodes, is_per_token), "a head's ops do not depend on a token's place in the batch");
   if (options.loss_chunk_tokens > 0) return std::min(options.loss_chunk_tokens, options.tokens());
-  const std::int64_t least = options.for_cuda ? 1024 : 256;
-  const std::int64_t most = options.for_cuda ? 8192 : 512;
-  const std::int64_t budget_bytes = std::int64_t{options.for_cuda ? 1024 : 128} << 20;
+  const std::int64_t least = options.gpu ? 1024 : 256;
+  const std::int64_t most = options.gpu ? 8192 : 512;
+  const std::int64_t budget_bytes = std::int64_t{options.gpu ? 1024 : 128} << 20;
   const std::int64_t token_bytes = bytes_of(head.values[head.nodes.back().input(0)], 1, options.dtype);
   const std::int64_t limit = std::clamp(budget_bytes / token_bytes / least * least, least, most);
   // Equal chunks, so that the last is not a sliver.

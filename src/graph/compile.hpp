@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
+#include "graph/gpu_attention.hpp"
 #include "graph/graph.hpp"
 #include "graph/model.hpp"
 #include "graph/profile.hpp"
@@ -25,8 +27,8 @@ struct CompileOptions {
   bool eager = false;                 ///< Under autograd: nothing is fused or split, and `selective` means `full`.
   Recomputation recomputation = Recomputation::none;
   bool split_backward = false;
-  bool for_cuda = false;
-  std::int64_t segments = 0;  ///< MicroBatch::segment_count, if more than `rows`. CUDA's attention allocates by it.
+  std::optional<GpuTarget> gpu;        ///< Nothing for a CPU.
+  int examples_per_row = 1;            ///< The most that the data packs into one.
   std::int64_t loss_chunk_tokens = 0;  ///< How many tokens' logits exist at once; 0 chooses for the device.
   bool logits = false;  ///< For sampling: only `evaluate` exists, and the head writes its logits to Region::output.
 
@@ -59,6 +61,10 @@ struct CompiledModel {
   Table<UnitId, Graph> graphs;        ///< If eager: the units as the model wrote them.
   Table<UnitId, CompiledUnit> units;  ///< Otherwise.
 };
+
+/// What a node of attention, or of its gradient, asks of a GPU; nothing for any other node.
+std::optional<AttentionProblem> attention_problem(const Node& node, const Table<ValueId, ValueInfo>& values,
+                                                  const CompileOptions& options);
 
 /// Fusion renumbers the parameters: from here on only `profile.parameters` counts.
 CompiledModel compile(const Model& model, const CompileOptions& options);

@@ -40,23 +40,10 @@ double flops_of(const Node& node, const Values& values, const CompileOptions& op
   return (values[node.input(0)].kind == ValueInfo::Kind::row ? 1 : tokens) * static_cast<double>(columns);
 }
 
-/// On CUDA, attention is LibTorch's where that can do it, and allocates its results and its workspace.
 std::int64_t library_bytes_of(const Node& node, const Values& values, const CompileOptions& options) {
-  const auto* backward = std::get_if<op::AttentionBackward>(&node.op);
-  const auto* attention = backward != nullptr ? &backward->forward : std::get_if<op::Attention>(&node.op);
-  if (!options.for_cuda || attention == nullptr || attention->mask.probability > 0) return 0;
-  const std::int64_t segments = std::max(options.segments, options.rows);
-  const std::int64_t heads = values[node.input(0)].columns / attention->head_dim;
-  const std::int64_t query_bytes = bytes_of(values[node.input(0)], options.tokens(), options.dtype);
-  if (options.dtype == DType::f32) {
-    const bool slides = attention->window > 0 && attention->window < options.sequence_length;
-    if (slides || segments > options.rows) return 0;
-    return (backward != nullptr ? 8 : 3) * query_bytes;
-  }
-  if (backward == nullptr) return query_bytes + (options.tokens() * heads * fp32_bytes);
-  // Flash attention sums the query's gradient in fp32, with a tile of padding for each segment.
-  const std::int64_t padded_tokens = options.tokens() + (128 * segments);
-  return (5 * query_bytes) + (padded_tokens * heads * round_up(attention->head_dim, 32) * fp32_bytes);
+  const std::optional<AttentionProblem> problem = attention_problem(node, values, options);
+  return options.gpu && problem ? attention_workspace_bytes(*problem, *options.gpu, node.is<op::AttentionBackward>())
+                                : 0;
 }
 
 /// What the ATen definitions allocate in one unit.
@@ -79,7 +66,7 @@ std::int64_t held_temporaries(const Node& node, const Values& values, const Comp
   if (attention->mask.probability > 0) {
     return (3 * elements * fp32_bytes) + (scores * values[node.output(1)].columns * ((2 * fp32_bytes) + 1));
   }
-  const bool widened = narrow && !options.for_cuda;
+  const bool widened = narrow && !options.gpu;
   return ((widened ? 4 : 3) * elements + scores) * (widened ? fp32_bytes : size_of(options.dtype));
 }
 
@@ -91,7 +78,7 @@ std::vector<ValueId> saved_operands(const Node& node, const CompileOptions& opti
 EagerMemory estimate_eager_memory(const Graph& graph, const Parameters& parameters, const CompileOptions& options) {
   EagerMemory memory;
   std::set<ValueId> saved{graph.output};
-  const bool widened = options.dtype != DType::f32 && !options.for_cuda;
+  const bool widened = options.dtype != DType::f32 && !options.gpu;
   for (const Node& node : graph.nodes) {
     const std::int64_t temporaries = held_temporaries(node, graph.values, options);
     memory.held_bytes += temporaries;
@@ -117,6 +104,23 @@ EagerMemory estimate_eager_memory(const Graph& graph, const Parameters& paramete
 }
 
 }  // namespace
+
+std::optional<AttentionProblem> attention_problem(const Node& node, const Values& values,
+                                                  const CompileOptions& options) {
+  const auto* backward = std::get_if<op::AttentionBackward>(&node.op);
+  const auto* attention = backward != nullptr ? &backward->forward : std::get_if<op::Attention>(&node.op);
+  if (attention == nullptr) return std::nullopt;
+  return AttentionProblem{
+      .dtype = options.dtype,
+      .rows = options.rows,
+      .sequence_length = options.sequence_length,
+      .heads = values[node.input(0)].columns / attention->head_dim,
+      .kv_heads = values[node.input(2)].columns / attention->head_dim,
+      .head_dim = attention->head_dim,
+      .window = attention->window,
+      .segments = most_segments_per_call(options.rows, options.sequence_length, options.examples_per_row),
+      .drops = attention->mask.probability > 0};
+}
 
 PhaseProfile profile_of(const CompiledUnit& unit, Phase phase, const CompileOptions& options) {
   PhaseProfile profile{.runs = !unit.nodes[phase].empty()};

@@ -3,6 +3,7 @@ graph_sources = files(
   'compile.cpp',
   'costs.cpp',
   'fusion.cpp',
+  'gpu_attention.cpp',
   'gradients.cpp',
   'lora.cpp',
   'model.cpp',

@@ -128,6 +128,16 @@ struct DropoutArgs {
   std::int64_t sequence_length = 0;
 };
 
+/// The segments that a micro-batch's positions mark, as a GPU's attention wants them: in parts of whole rows, each for
+/// one call. Without bounds, a kernel may take each row as one segment.
+struct Segments {
+  /// [parts, count + 1] token offsets within each part, padded with empty segments.
+  const std::int32_t* bounds = nullptr;
+  std::int64_t rows_per_part = 0;
+  std::int64_t count = 0;
+  std::int64_t longest = 0;  ///< None has more tokens.
+};
+
 /// Causal attention. Token t sees the tokens t - positions[t] to t, and of those the last `window` if it is not 0.
 struct AttentionArgs {
   Matrix out, query;   ///< [tokens, heads * head_dim]
@@ -138,9 +148,7 @@ struct AttentionArgs {
   std::int64_t window = 0;
   float scale = 1;
   const std::int32_t* positions = nullptr;
-  /// The same segments as [segment_count + 1] token offsets, padded with empty segments to a fixed count.
-  const std::int32_t* segment_bounds = nullptr;
-  std::int64_t segment_count = 0;
+  Segments segments;
   DropoutMask mask;
 };
 

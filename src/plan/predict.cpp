@@ -12,6 +12,11 @@ namespace {
 /// Tokens, labels, positions and segment bounds.
 constexpr std::int64_t batch_bytes_per_token = 16;
 constexpr std::int64_t cuda_workspace_bytes = std::int64_t{32} << 20U;
+/// Allowances, not measurements: the driver's own share with a fresh context; kernels, which load at their first use,
+/// with the allocator's rounding; and the most that users report of NCCL.
+constexpr std::int64_t cuda_context_bytes = std::int64_t{1024} << 20U;
+constexpr std::int64_t kernel_code_bytes = std::int64_t{384} << 20U;
+constexpr std::int64_t nccl_group_bytes = std::int64_t{700} << 20U;
 
 std::int64_t total(const BytesByPurpose& bytes) { return std::accumulate(bytes.begin(), bytes.end(), std::int64_t{0}); }
 
@@ -60,6 +65,21 @@ void add_memory(const StagePlan& stage, const ModelProfile& model, std::int64_t 
     }
   }
   for (RankPrediction& rank : replicas) rank.peak_tensor_bytes = total(rank.peak_by_purpose);
+}
+
+void add_gpu_overhead(const StagePlan& stage, const Mesh& mesh, const Config& config, const ModelProfile& model,
+                      std::span<RankPrediction> replicas) {
+  // NCCL has a group for the world, and one for each other set of several ranks that a rank communicates in.
+  int groups = mesh.world_size() > 1 ? 1 : 0;
+  if (mesh.replicas > 1 && mesh.stages > 1) groups += 2;
+  if (mesh.stages > 2 && std::ranges::any_of(stage.layout.groups, &Group::shared)) groups += 1;
+  // Graphs keep LibTorch's temporaries for good, and work that has no graph yet needs its own beside them.
+  const std::int64_t warm_up_bytes =
+      config.compile == CompileMode::reduce_overhead ? total(library_peak(stage, model)) : 0;
+  for (RankPrediction& rank : replicas) {
+    rank.late_overhead_bytes = kernel_code_bytes + warm_up_bytes;
+    rank.overhead_bytes = cuda_context_bytes + (groups * nccl_group_bytes) + rank.late_overhead_bytes;
+  }
 }
 
 /// The elements of a range of a group that are not padding.
@@ -156,6 +176,7 @@ Prediction predict(const Plan& plan, const Config& config, const ModelProfile& m
   for (int stage = 0; stage < plan.mesh.stages; ++stage) {
     const auto replicas = std::span(prediction.ranks).subspan(plan.mesh.rank_of(stage, 0), plan.mesh.replicas);
     add_memory(plan.stages[stage], model, fixed_bytes, replicas);
+    if (cuda) add_gpu_overhead(plan.stages[stage], plan.mesh, config, model, replicas);
     add_ownership(plan.stages[stage], stage == 0, model.dtype, replicas);
     add_traffic(plan.stages[stage], plan.mesh, replicas);
   }

@@ -2,6 +2,7 @@
 
 #include <spdlog/logger.h>
 #include <spdlog/sinks/basic_file_sink.h>
+#include <spdlog/sinks/ringbuffer_sink.h>
 #include <spdlog/sinks/stdout_sinks.h>
 #include <unistd.h>
 
@@ -11,6 +12,10 @@
 namespace zt {
 namespace {
 
+/// Keeps what is said before there is a folder for the log.
+using EarlyLines = spdlog::sinks::ringbuffer_sink_mt;
+constexpr std::size_t most_early_lines = 100;
+
 spdlog::logger& logger() {
   // Never destroyed, because background threads may still log while the process exits.
   static auto* const instance = [] {
@@ -18,7 +23,7 @@ spdlog::logger& logger() {
     // The live view parks the cursor at its own top, so a message first clears it away.
     console->set_pattern(stderr_is_terminal() ? "\r\x1b[J%v" : "%v");
     console->set_level(spdlog::level::info);
-    auto* made = new spdlog::logger("zerotrain", console);
+    auto* made = new spdlog::logger("zerotrain", {console, std::make_shared<EarlyLines>(most_early_lines)});
     made->set_level(spdlog::level::debug);
     made->flush_on(spdlog::level::debug);
     return made;
@@ -39,6 +44,7 @@ void log_to_file(const std::filesystem::path& file, bool speaks) {
   try {
     auto sink = std::make_shared<spdlog::sinks::basic_file_sink_mt>(file.string());
     sink->set_pattern("%Y-%m-%d %H:%M:%S.%e %v");
+    for (const auto& line : dynamic_cast<EarlyLines&>(*logger().sinks().at(1)).last_raw()) sink->log(line);
     logger().sinks().push_back(std::move(sink));
   } catch (const spdlog::spdlog_ex& error) {
     throw RunError("{}: cannot write the log ({}); check the folder and its permissions", file.string(), error.what());

@@ -11,9 +11,10 @@ namespace zt {
 /// The host's memory, with the GPU's kernels running in the emulator. Only one thread may use such devices at a time.
 class EmulatedGpu : public Device {
  public:
-  explicit EmulatedGpu(std::int64_t workspace_bytes = cuda::workspace_bytes)
+  explicit EmulatedGpu(std::int64_t workspace_bytes = cuda::workspace_bytes, const GpuTarget& target = {})
       : workspace_(host_->allocate(workspace_bytes)),
-        kernels_(make_gpu_kernels({}, {nullptr, {workspace_.get(), DType::f32, workspace_bytes / 4}})) {
+        kernels_(make_gpu_kernels(
+            {{}, {nullptr, {workspace_.get(), DType::f32, workspace_bytes / 4}, /*multiprocessors=*/2}, target})) {
     std::memset(workspace_.get(), 0xff, workspace_bytes);
   }
 

@@ -57,7 +57,7 @@ class FencedGpu final : public EmulatedGpu, private Kernels {
   void require_own(const Matrix& matrix) const { require_own(matrix.data); }
   void require_own(const Elements& elements) const { require_own(elements.data); }
   void require_own(const AttentionArgs& a) const {
-    require_all_own(a.out, a.query, a.key, a.value, a.log_sum_exp, a.positions, a.segment_bounds, a.mask.row_keys);
+    require_all_own(a.out, a.query, a.key, a.value, a.log_sum_exp, a.positions, a.segments.bounds, a.mask.row_keys);
   }
   void require_all_own(const auto&... operands) const { (require_own(operands), ...); }
 

@@ -36,10 +36,15 @@ TEST_CASE("the CUDA kernels match their ATen definitions on dense, strided and r
 }
 
 TEST_CASE("the CUDA kernels match with threads in reverse order, and a workspace that makes blocks loop") {
-  EmulatedGpu gpu(20 << 10);
+  EmulatedGpu gpu(72 << 10);
   emulator::backwards = true;
   require_all_pass(gpu, DType::f32);
   emulator::backwards = false;
+}
+
+TEST_CASE("they match on a GPU before sm_90, where whole rows go to flash attention") {
+  EmulatedGpu gpu(cuda::workspace_bytes, {.compute_capability = 80});
+  require_all_pass(gpu, DType::bf16);
 }
 
 TEST_CASE("the CPU kernels pass the same check") {
@@ -131,22 +136,62 @@ TEST_CASE("the emulator refuses what would hang or fault on a GPU") {
 
 TEST_CASE("attention goes to LibTorch wherever LibTorch can take it") {
   alignas(16) static std::array<std::byte, 32> memory;
-  const auto route = [](DType dtype, std::int64_t head_dim, const std::function<void(AttentionArgs&)>& change = {}) {
+  GpuTarget target;
+  const auto route = [&](DType dtype, std::int64_t head_dim, const std::function<void(AttentionArgs&)>& change = {}) {
     const Matrix matrix{memory.data(), dtype, 256, 2 * head_dim, 6 * head_dim};
     AttentionArgs args{matrix, matrix, matrix, matrix, {}, head_dim, /*sequence_length=*/128};
-    args.segment_count = 2;
     if (change) change(args);
-    return route_of(args);
+    return route_of(args, target);
   };
   using enum AttentionRoute;
-  CHECK(route(DType::bf16, 64) == flash);
-  CHECK(route(DType::f16, 256, [](auto& args) { args.window = 9, args.segment_count = 40; }) == flash);
+  CHECK(route(DType::bf16, 128) == cudnn);
+  CHECK(route(DType::bf16, 192) == flash);
+  CHECK(route(DType::bf16, 64, [](auto& args) { args.window = 9; }) == flash);
+  CHECK(route(DType::f16, 64, [](auto& args) { args.segments.count = 40; }) == flash);
   CHECK(route(DType::f32, 12, [](auto& args) { args.window = 4096; }) == efficient);
   CHECK(route(DType::bf16, 12) == blockwise);
   CHECK(route(DType::bf16, 512) == blockwise);
   CHECK(route(DType::bf16, 64, [](auto& args) { args.mask.probability = 0.1F; }) == blockwise);
   CHECK(route(DType::bf16, 64, [](auto& args) { args.value.data = &memory[2]; }) == blockwise);
-  CHECK(route(DType::f32, 64, [](auto& args) { args.segment_count = 40; }) == blockwise);
+  CHECK(route(DType::f32, 64, [](auto& args) { args.segments.count = 40; }) == blockwise);
+  target = GENERATE(GpuTarget{.compute_capability = 89}, GpuTarget{.deterministic = true});
+  CHECK(route(DType::bf16, 128) == flash);
+}
+
+TEST_CASE("cuDNN's results are right wherever they are to lie, though its plan knows one layout") {
+  EmulatedGpu gpu;
+  alignas(16) std::array<std::uint16_t, 32> zeros{};
+  alignas(16) std::array<std::uint16_t, 32> ones{};
+  ones.fill(to_bf16(1));
+  std::array<float, 4> sums{};
+  const auto matrix = [](auto& values, std::int64_t stride = 8) {
+    return Matrix{values.data(), DType::bf16, 4, 8, stride};
+  };
+  for (const std::int64_t stride : {8, 16}) {
+    alignas(16) std::array<std::uint16_t, 64> out{};
+    gpu.kernels().attention(
+        {matrix(out, stride), matrix(zeros), matrix(zeros), matrix(ones), {sums.data(), DType::f32, 1, 4, 4}, 8, 4});
+    CHECK(std::ranges::count(out, to_bf16(1)) == 32);
+    CHECK(out[(3 * stride) + 7] == to_bf16(1));
+  }
+}
+
+TEST_CASE("the loss and the norm's backward pass read each operand once") {
+  EmulatedGpu gpu;
+  constexpr std::int64_t rows = 3;
+  constexpr std::int64_t columns = 4096;
+  constexpr std::int64_t pass = rows * columns * 2 / 16;
+  std::vector<std::uint16_t> values(rows * columns);
+  const Matrix matrix{values.data(), DType::bf16, rows, columns, columns};
+  const std::array<std::int32_t, rows> labels{};
+  const float scale = 1;
+  double loss = 0;
+  emulator::wide_accesses = 0;
+  gpu.kernels().cross_entropy({matrix, labels.data(), &loss, &scale});
+  CHECK(emulator::wide_accesses == 2 * pass);  // The logits in, and their gradient out.
+  emulator::wide_accesses = 0;
+  gpu.kernels().norm_backward({NormKind::layer, 1e-5F, matrix, matrix, matrix.block({0, 1}, {0, columns}), matrix});
+  CHECK(emulator::wide_accesses == 4 * pass);  // The input, the weight and the gradient in, and a gradient out.
 }
 
 TEST_CASE("uploads arrive whole though their source is reused, and the host waits only when the ring is full") {

@@ -18,6 +18,8 @@ unit_tests += {
   'cuda': {
     'sources': files(
       '../../src/comm/cuda/nccl_calls.cpp',
+      '../../src/engine/cuda/attention_routes.cpp',
+      '../../src/engine/cuda/destinations.cpp',
       '../../src/engine/cuda/gpu_kernels.cpp',
       '../../src/engine/cuda/staging.cpp',
       '../../src/kernels/cuda/status.cpp',

@@ -39,13 +39,17 @@ TEST_CASE("the engine trains on a GPU's terms, with the CUDA kernels and replaye
   CHECK_THAT(difference(ours, train_in_process(bench.job(1, small + variant))), Catch::Matchers::Equals(""));
 }
 
-TEST_CASE("packed examples in 16 bits go through flash attention's interface, and follow fp32") {
-  const std::string dtype = GENERATE("bf16", "fp16");
+TEST_CASE("examples in 16 bits go through flash attention if they are packed, else through cuDNN, and follow fp32") {
+  const auto [dtype, pack] =
+      GENERATE(std::pair<std::string, bool>("bf16", true), std::pair<std::string, bool>("fp16", true),
+               std::pair<std::string, bool>("fp16", false));
   Scratch folder;
   const Workbench bench;
-  const Settings settings = small + packed_examples(folder) + Settings{"model.vocab_size=1031", "model.hidden_size=16"};
+  const Settings settings =
+      small + packed_examples(folder) +
+      Settings{"model.vocab_size=1031", "model.hidden_size=16", fmt::format("data.pack={}", pack)};
   const Job job = bench.job(1, settings + Settings{"precision.dtype=" + dtype, "compile.mode=reduce-overhead"});
-  REQUIRE(job.data.train->max_segments_per_row() > 2);
+  REQUIRE((job.data.examples_per_row() > 2) == pack);
   const Outcome ours = train_in_process(job, on_fenced_gpu);
   const Outcome expected = train_in_process(bench.job(1, settings));
   const double tolerance = dtype == "bf16" ? 0.03 : 0.004;

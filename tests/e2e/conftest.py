@@ -32,12 +32,23 @@ def jobs():
 
 
 @pytest.fixture(scope="session")
-def faulty_disk(tmp_path_factory):
+def shim(tmp_path_factory):
+    """Gives the library, to be preloaded, that a NAME.cpp in this folder compiles to."""
+
+    @functools.cache
+    def build(name):
+        library = tmp_path_factory.mktemp("shim") / f"{name}.so"
+        source = Path(__file__).with_name(f"{name}.cpp")
+        subprocess.run([*os.environ.get("CXX", "c++").split(), "-shared", "-fPIC", "-o", library, source], check=True)
+        return library
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def faulty_disk(shim):
     """Gives the environment in which writes to files that match a glob have a fault."""
-    library = tmp_path_factory.mktemp("shim") / "faulty_disk.so"
-    source = Path(__file__).with_name("faulty_disk.cpp")
-    subprocess.run([*os.environ.get("CXX", "c++").split(), "-shared", "-fPIC", "-o", library, source], check=True)
-    return lambda fault, glob: {"LD_PRELOAD": library, "FAULT": fault, "FAULT_PATH": glob}
+    return lambda fault, glob: {"LD_PRELOAD": shim("faulty_disk"), "FAULT": fault, "FAULT_PATH": glob}
 
 
 @pytest.fixture(scope="session")

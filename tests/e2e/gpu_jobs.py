@@ -10,7 +10,7 @@ import pytest
 from harness import BINARY, TINY_LLAMA, tiny_settings
 
 # On a machine with a GPU, scripts/test's own binary is the CUDA one.
-_named = os.environ.get("ZEROTRAIN_CUDA_BINARY") or (BINARY if BINARY.parent.name == "build-cuda" else None)
+_named = os.environ.get("ZEROTRAIN_CUDA_BINARY") or (BINARY if BINARY.parent.name.startswith("build-cuda") else None)
 CUDA_BINARY = Path(_named).resolve() if _named else None
 needs_cuda_binary = pytest.mark.skipif(
     CUDA_BINARY is None, reason="needs the CUDA build: set ZEROTRAIN_CUDA_BINARY, as .ci/run does"

@@ -2,7 +2,7 @@
 
 import pytest
 from gpu_jobs import ALIGNED_LLAMA, CUDA_BINARY, MODES, count_gpus, needs_cuda_binary, variant_settings
-from harness import TINY_LLAMA, assert_close, assert_same_run, tiny_settings, train, zerotrain
+from harness import TINY_LLAMA, assert_close, assert_same_run, config_beside_output, tiny_settings, train, zerotrain
 from reference import assert_matches, save_random_model, train_reference
 
 GPUS = count_gpus()
@@ -21,6 +21,20 @@ def from_saved_model(folder, keys):
 
 def test_the_doctor_passes_every_kernel_on_every_gpu():
     assert "over NCCL" in zerotrain("doctor", "--device", "cuda", binary=CUDA_BINARY).stdout
+
+
+@pytest.mark.parametrize(
+    ("variant", "precision"),
+    [
+        ("plain", {"precision.dtype": "bf16"}),
+        ("packed", {"precision.dtype": "bf16"}),
+        ("plain", {"precision.tf32": True}),
+    ],
+    ids=["dense", "packed", "tf32"],
+)
+def test_the_doctor_passes_a_job(tmp_path, variant, precision):
+    config = config_beside_output(variant_settings(tmp_path, variant) | precision)
+    assert "updates     ok" in zerotrain("doctor", "--config", config, binary=CUDA_BINARY).stdout
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ A host tensor in a device op fails in LibTorch, a host address in a product, cop
 and the host's reading device memory is a segfault. tests/cuda/hollow has the other rules."""
 
 import json
+import re
 import shlex
 import subprocess
 from collections import Counter
@@ -36,9 +37,13 @@ class HollowGpus:
         self.folder = folder
         self.env = {"LD_PRELOAD": library, "HOLLOW_GPU_LOG": folder, "HOLLOW_GPUS": 4}
 
-    def train(self, settings, env=None, **options):
+    def dry_run(self, settings, ranks=1):
+        command = ["--config", config_beside_output(settings), "--dry-run", "--json", "--nproc-per-node", ranks]
+        return json.loads(zerotrain(*command, binary=CUDA_BINARY, env=self.env).stdout)
+
+    def train(self, settings, env=None, arguments=(), **options):
         env = {**self.env, "ZEROTRAIN_SKIP_KERNEL_CHECK": 1, **(env or {})}
-        run = train(settings, binary=CUDA_BINARY, env=env, **options)
+        run = train(settings, *arguments, binary=CUDA_BINARY, env=env, **options)
         assert "Warning" not in run.stderr
         return run
 
@@ -81,6 +86,7 @@ def test_a_steady_step_waits_for_the_device_once_and_takes_no_new_memory(
     assert count(step, "AdamwStep") > 0
     assert not {"synchronize", "download", "await an event", "allocate", "free", "pin"} & set(step)
     assert count(gpus.calls(), "connect") == 0, "one GPU needs no NCCL"
+    assert count(step, "tf32") == 0
     assert run.steps[0]["mfu"] > 0
     if mode == "default" and dtype != "fp32":
         assert count(step, "product widening") > 0, "weight gradients go straight into fp32"
@@ -90,19 +96,114 @@ def test_a_steady_step_waits_for_the_device_once_and_takes_no_new_memory(
         assert 0 < max(ragged) == 80 * 64 * 7, "only the last 7 of 1,031 logits are left to a slow kernel"
 
 
-def test_the_dry_run_predicts_what_flash_attention_allocates_for_packed_examples(gpus, tmp_path):
-    settings = variant_settings(tmp_path, "packed") | {"precision.dtype": "bf16", "run.steps": 2}
-    settings |= {"data.sequence_length": 1024, "batch.micro_size": 16, "model.num_attention_heads": 8}
-    config = config_beside_output(settings)
-    (rank,) = json.loads(zerotrain("--config", config, "--dry-run", "--json", binary=CUDA_BINARY).stdout)["ranks"]
+@pytest.mark.parametrize(
+    ("sm", "variant", "more", "attention"),
+    [
+        (90, "plain", {}, "cudnn on 11 tensors"),
+        (90, "packed", {"data.pack": False}, "cudnn on 11 tensors"),
+        (90, "packed", {}, "flash_bwd_dq_dk_dv"),
+        (90, "plain", {"run.deterministic": True}, "flash_bwd_dq_dk_dv"),
+        (80, "plain", {}, "flash_bwd_dq_dk_dv"),
+    ],
+    ids=["cudnn", "unpacked-examples", "packed", "deterministic", "ampere"],
+)
+def test_attention_takes_the_gpus_best_route_and_writes_its_results_in_place(
+    gpus, tmp_path, sm, variant, more, attention
+):
+    settings = variant_settings(tmp_path, variant) | {"precision.dtype": "bf16", "batch.micro_size": 16, **more}
+    gpus.train(settings | {"model.type": "llama"}, {"HOLLOW_GPU_SM": sm})
+    step = gpus.step(3)
+    assert count(step, attention) >= 4
+    assert (count(step, "cudnn") > 0) != (count(step, "flash") > 0)
+    assert count(step, "Combine") == 4, "only each block's last residual sum"
+
+
+def test_flash_attention_gets_the_segments_that_the_rows_hold(gpus, tmp_path):
+    # Five examples of 100 tokens and the padding fill a row, and none is longer than one of the kernel's tiles.
+    (tmp_path / "even.jsonl").write_text((json.dumps({"prompt": "a" * 50, "completion": "b" * 51}) + "\n") * 100)
+    settings = variant_settings(tmp_path, "packed") | {"data.train": [tmp_path / "even.jsonl"], "data.validation": None}
+    gpus.train(settings | {"precision.dtype": "bf16", "data.sequence_length": 512, "data.validation_samples": None})
+    assert {call.split(" grid ")[1] for call in gpus.step(3) if "flash_fwd" in call} == {"1 12"}
+
+
+@pytest.mark.parametrize(("variant", "deterministic"), [("packed", False), ("plain", False), ("plain", True)])
+def test_the_dry_run_predicts_what_flash_attention_allocates(gpus, tmp_path, variant, deterministic):
+    settings = variant_settings(tmp_path, variant) | {"precision.dtype": "bf16", "run.deterministic": deterministic}
+    if variant == "packed":
+        # The plan is for the fullest rows, so all are alike.
+        (tmp_path / "examples.jsonl").write_text(
+            (json.dumps({"prompt": "a" * 10, "completion": "b" * 11}) + "\n") * 816
+        )
+    settings |= {"data.sequence_length": 2048, "batch.global_size": 4, "batch.micro_size": 4, "run.steps": 2}
+    settings |= {"model.num_attention_heads": 8, "model.head_dim": 128, "model.num_hidden_layers": 1}
+    (rank,) = gpus.dry_run(settings)["ranks"]
     assert_close([rank["peak_tensor_bytes"]], [gpus.train(settings).steps[1]["peak_tensor_bytes"]], 0.1)
 
 
-@pytest.mark.parametrize(("variant", "dtype"), [("packed", "bf16"), ("plain", "fp32")])
+def test_tf32_reaches_cublas_and_silences_the_notice(gpus, tmp_path):
+    settings = variant_settings(tmp_path, "plain")
+    assert "precision.tf32 = true" in gpus.train(settings).stderr
+    assert "slow:" not in gpus.train(settings | {"precision.tf32": True, "run.output_dir": tmp_path / "tf32"}).stderr
+    assert count(gpus.step(-1), "product plain") == 0 < count(gpus.calls(), "product tf32")
+
+
+@pytest.mark.parametrize(
+    ("layout", "hangs", "blamed", "state"),
+    [
+        (
+            {},
+            {0: "2 nccl reduce-scatter", 1: "400 product"},
+            [1],
+            "its GPU has not finished the work before a reduce-scatter",
+        ),
+        (
+            {"pipeline.stages": 2},
+            {
+                0: "1 nccl all-gather 4",
+                1: "1 nccl all-gather 4",
+                2: "1 nccl reduce-scatter",
+                3: "1 nccl reduce-scatter",
+            },
+            [2, 3],
+            "its GPU waits in a reduce-scatter among ranks 2, 3",
+        ),
+    ],
+    ids=["device", "link"],
+)
+def test_a_hang_is_blamed_on_the_rank_that_the_others_wait_for(gpus, tmp_path, layout, hangs, blamed, state):
+    settings = variant_settings(tmp_path, "plain") | {"launch.timeout_seconds": 4, **layout}
+    env = {f"HOLLOW_GPU_HANG_{rank}": where for rank, where in hangs.items()}
+    said = gpus.train(settings, env, ranks=len(hangs), status=1).stderr
+    assert int(re.search(r"rank (\d) on \S+ stalled while training", said)[1]) in blamed
+    assert state in said
+
+
+def test_a_job_that_fits_the_card_but_not_what_is_free_is_refused_before_anything_moves(gpus, tmp_path):
+    settings = variant_settings(tmp_path, "plain")
+    first = gpus.train(settings)
+    before = sorted(first.folder.rglob("*"))
+    said = gpus.train(settings, {"HOLLOW_GPU_FREE_MIB": 300}, ["--fresh"], status=2).stderr
+    assert re.search(r"rank 0 needs 4\d\d MiB, and its GPU has only 300 MiB free; see in nvidia-smi", said)
+    assert sorted(first.folder.rglob("*")) == before
+
+
+def test_the_doctor_does_not_pass_a_job_on_gpus_that_compute_nothing(gpus, tmp_path):
+    config = config_beside_output(variant_settings(tmp_path, "packed") | {"precision.dtype": "bf16"})
+    env = {**gpus.env, "ZEROTRAIN_SKIP_KERNEL_CHECK": 1}
+    report = zerotrain(
+        "doctor", "--config", config, "--nproc-per-node", 2, binary=CUDA_BINARY, env=env, status=1
+    ).stdout
+    assert "2 x Hollow A100" in report
+    assert "updates     FAILED" in report
+    assert count(gpus.calls(1), "flash_bwd") > 0
+
+
+@pytest.mark.parametrize(("variant", "dtype"), [("packed", "bf16"), ("plain", "bf16"), ("plain", "fp32")])
 def test_graphs_are_recorded_once_for_all_micro_batches_and_then_only_replayed(gpus, tmp_path, variant, dtype):
     settings = variant_settings(tmp_path, variant) | {"precision.dtype": dtype, "compile.mode": "reduce-overhead"}
-    gpus.train({**settings, "batch.global_size": 32, "run.deterministic": True})
-    step = gpus.step(3)
+    settings |= {"batch.global_size": 64, "run.deterministic": variant == "packed", "run.steps": 8}
+    gpus.train(settings, {"HOLLOW_GPU_SM": 90})
+    step = gpus.step(8)
     assert 0 < gpus.calls().count("capture") < step.count("replay") / 4
     assert {call for call in step if "AdamwStep" not in call and "sum" not in call} == {"upload", "set", "replay"}
 
@@ -126,7 +227,8 @@ def test_graphs_are_recorded_once_for_all_micro_batches_and_then_only_replayed(g
 )
 def test_ranks_make_matching_nccl_calls_one_at_a_time(gpus, tmp_path, layout, kinds):
     stages = layout.get("pipeline.stages", 1)
-    gpus.train(variant_settings(tmp_path, "plain") | {"precision.dtype": "bf16", **layout}, ranks=2 * stages)
+    settings = variant_settings(tmp_path, "plain") | {"precision.dtype": "bf16", **layout}
+    gpus.train(settings, ranks=2 * stages)
     logs = [gpus.calls(rank) for rank in range(2 * stages)]
     # Kind, members and bytes.
     transfers = [[tuple(call.split()[1:4]) for call in log if call.startswith("nccl")] for log in logs]
@@ -145,6 +247,9 @@ def test_ranks_make_matching_nccl_calls_one_at_a_time(gpus, tmp_path, layout, ki
         ]
         assert links[1] <= links[0], "and so do the pipeline's neighbours, in both directions"
         assert log.count("disconnect") == count(log, "connect ") > 0
+    alone = gpus.dry_run(variant_settings(tmp_path, "plain"))["ranks"][0]["overhead_bytes"]
+    planned = [(rank["overhead_bytes"] - alone) // (700 << 20) for rank in gpus.dry_run(settings, 2 * stages)["ranks"]]
+    assert planned == [count(log, "connect ") for log in logs], "the dry-run counts each group"
 
 
 @pytest.mark.parametrize(("mode", "kernel"), [("default", "matmul"), ("off", "combine")])

@@ -67,3 +67,21 @@ def test_without_conda_the_toolchain_fetches_micromamba_once(tmp_path):
     mock.unlink()
     assert run(ROOT / "scripts/env", "--toolchain", "checks", "probe", env=env).stdout == "inside\n"
     assert (tmp_path / ".cache/zerotrain/bin/micromamba").exists()
+
+
+@pytest.mark.parametrize(
+    ("driver", "asked", "toolchain"),
+    [
+        ("535", "auto", "cuda12"),
+        ("580", "auto", "cuda"),
+        ("", "auto", "cpu"),
+        ("570", "cuda", "cuda12"),
+        ("", "cuda", "cuda"),
+        ("535", "cuda13", "cuda"),
+    ],
+)
+def test_the_driver_chooses_the_cuda_toolchain(driver, asked, toolchain):
+    line = f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}.104.05  Sat Aug 19 2023" if driver else ""
+    script = f'source scripts/toolchain/setup.sh; cat() {{ echo "{line}"; }}; ZEROTRAIN_DEVICE={asked} wanted_toolchain'
+    assert subprocess.check_output(["bash", "-c", script], cwd=ROOT, text=True).strip() == toolchain
+    assert (ROOT / f"scripts/toolchain/{toolchain}.yml").exists()

@@ -101,8 +101,6 @@ void share_memory(Session& session, const std::vector<Place>& places, Routes& ro
 
 }  // namespace
 
-void check_addresses(Session& session, const Store& store) { survey(session, store); }
-
 Routes find_routes(Session& session, const Store& store, const std::string& key_prefix) {
   const int rank = session.rank();
   const std::vector<Place> places = survey(session, store);

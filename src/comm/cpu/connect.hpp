@@ -11,14 +11,12 @@
 
 namespace zt {
 
-/// Refuses addresses at which the ranks could not reach each other. All ranks call it.
-void check_addresses(Session& session, const Store& store);
-
 /// For each rank of the world, the transport that reaches it; null for this rank.
 using Routes = std::vector<std::shared_ptr<Transport>>;
 
 /// Shared memory to the ranks of this host and network namespace, and Gloo to the others. ZEROTRAIN_TRANSPORT=gloo
-/// chooses Gloo for all. All ranks call it together.
+/// chooses Gloo for all. It refuses addresses at which the ranks could not reach each other. All ranks call it
+/// together.
 Routes find_routes(Session& session, const Store& store, const std::string& key_prefix);
 
 /// Runs transfers on a thread of its own, one at a time. Sums do not depend on the routes.

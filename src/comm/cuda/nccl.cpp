@@ -18,6 +18,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
 #include "comm/cuda/nccl_calls.hpp"
+#include "comm/cuda/transfer_watch.hpp"
 #include "comm/scalar_type.hpp"
 #include "support/error.hpp"
 
@@ -26,6 +27,19 @@ namespace {
 
 using Group = c10::intrusive_ptr<c10d::Backend>;
 using Work = c10::intrusive_ptr<c10d::Work>;
+using Event = std::shared_ptr<at::cuda::CUDAEvent>;
+
+Event event_on(const c10::cuda::CUDAStream& stream) {
+  auto event = std::make_shared<at::cuda::CUDAEvent>();
+  event->record(stream);
+  return event;
+}
+
+/// For any thread. One that had not chosen its GPU would make a context on the first.
+bool has_happened(const Event& event) {
+  c10::cuda::set_device(event->device_index());
+  return event->query();
+}
 
 Group make_group(const c10::intrusive_ptr<c10d::Store>& store, std::size_t team, const std::vector<int>& members,
                  const NcclOptions& options) {
@@ -49,7 +63,9 @@ class NcclCommunicator final : public Communicator {
         options_(options),
         device_(at::kCUDA, static_cast<c10::DeviceIndex>(options.device)),
         compute_(c10::cuda::getCurrentCUDAStream(device_.index())),
-        transfers_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device_.index())) {
+        transfers_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device_.index())),
+        watch_(options.rank, options.pulse) {
+    const Waiting for_the_others(options.pulse);
     // A team of one has nobody to wait for and can connect on its first transfer, so one GPU trains without NCCL.
     for (std::size_t team = 0; team < teams.size(); ++team) {
       if (teams[team].size() > 1) count_members(static_cast<Team>(team));
@@ -85,7 +101,7 @@ class NcclCommunicator final : public Communicator {
   void wait(Ticket ticket) override {
     const auto entry = finished_.extract(ticket);
     expect(!entry.empty(), "a transfer is awaited once");
-    entry.mapped().block(compute_);
+    entry.mapped()->block(compute_);
   }
 
  private:
@@ -145,15 +161,21 @@ class NcclCommunicator final : public Communicator {
 
   Ticket start(Team team, std::span<const NcclCall> calls) {
     c10d::Backend& group = group_of(team);
-    issued_.record(compute_);
-    issued_.block(transfers_);
+    const Event ready = event_on(compute_);
+    ready->block(transfers_);
     const c10::cuda::CUDAStreamGuard on_transfers(transfers_);
     for (; !calls.empty() && calls.front().kind == NcclCall::Kind::copy; calls = calls.subspan(1)) {
       issue(group, calls.front());
     }
     // This makes the current stream wait, and not the host.
     if (!calls.empty()) issue_together(group, calls)->wait();
-    finished_[next_ticket_].record(transfers_);
+    const Event finished = finished_[next_ticket_] = event_on(transfers_);
+    if (!calls.empty()) {
+      watch_.add({{calls.begin(), calls.end()},
+                  teams_.at(static_cast<std::size_t>(team)),
+                  [ready] { return has_happened(ready); },
+                  [finished] { return has_happened(finished); }});
+    }
     return next_ticket_++;
   }
 
@@ -190,9 +212,9 @@ class NcclCommunicator final : public Communicator {
   c10::cuda::CUDAStream compute_;
   c10::cuda::CUDAStream transfers_;
   std::map<std::size_t, Group> groups_;  ///< By the first team with those members.
-  at::cuda::CUDAEvent issued_;
-  std::map<Ticket, at::cuda::CUDAEvent> finished_;
+  std::map<Ticket, Event> finished_;
   Ticket next_ticket_ = 0;
+  TransferWatch watch_;
 };
 
 }  // namespace
@@ -201,6 +223,8 @@ std::unique_ptr<Communicator> make_nccl_communicator(const c10::intrusive_ptr<c1
                                                      const NcclOptions& options) {
   // Or else c10d polls the store for a request to dump its flight recorder, and complains once the store has closed.
   ::setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", /*overwrite=*/0);  // NOLINT(concurrency-mt-unsafe)
+  // NCCL then takes each algorithm's memory as a group connects, and not at some later step.
+  ::setenv("NCCL_RUNTIME_CONNECT", "0", /*overwrite=*/0);  // NOLINT(concurrency-mt-unsafe)
   return std::make_unique<NcclCommunicator>(store, teams, options);
 }
 

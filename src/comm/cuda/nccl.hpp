@@ -7,6 +7,7 @@
 #include <string>
 
 #include "comm/communicator.hpp"
+#include "comm/pulse.hpp"
 
 namespace c10d {
 class Store;
@@ -18,6 +19,7 @@ struct NcclOptions {
   int rank = 0;    ///< In the world.
   int device = 0;  ///< The GPU's index: LOCAL_RANK.
   std::chrono::milliseconds timeout{0};
+  Pulse& pulse;  ///< Hears what the GPU waits for.
 };
 
 /// Connects this rank's teams through NCCL and exercises each, in order; all ranks call it together. The calling

@@ -33,7 +33,8 @@ Gpu describe_gpu(int index) {
   cudaDeviceProp properties{};
   require_success(cudaGetDeviceProperties(&properties, index), "describe a GPU");
   return {properties.name, static_cast<std::int64_t>(properties.totalGlobalMem),
-          (10 * properties.major) + properties.minor};
+          (10 * properties.major) + properties.minor, properties.multiProcessorCount,
+          static_cast<std::int64_t>(properties.sharedMemPerBlockOptin)};
 }
 
 void configure_libtorch(const CudaOptions& options) {
@@ -78,14 +79,20 @@ class CudaDevice final : public Device {
         stream_(enter_gpu(index_)),
         staging_(stream_, staging_part_bytes),
         workspace_(allocate(cuda::workspace_bytes)),
-        kernels_(make_gpu_kernels(
-            address(), {stream_, {workspace_.get(), DType::f32, cuda::workspace_bytes / size_of(DType::f32)}})) {}
+        kernels_(make_gpu_kernels({address(),
+                                   {stream_,
+                                    {workspace_.get(), DType::f32, cuda::workspace_bytes / size_of(DType::f32)},
+                                    gpu_.multiprocessors,
+                                    gpu_.shared_bytes},
+                                   {gpu_.compute_capability, gpu_.multiprocessors, options.deterministic}})) {}
 
   ~CudaDevice() override { cudaStreamSynchronize(stream_); }
 
   [[nodiscard]] DeviceAddress address() const override { return {.cuda = true, .index = index_}; }
   [[nodiscard]] std::string name() const override { return gpu_.name; }
-  [[nodiscard]] double peak_flops(DType dtype) const override { return peak_flops_of(gpu_.name, dtype); }
+  [[nodiscard]] double peak_flops(DType dtype) const override {
+    return peak_flops_of(gpu_.name, dtype, at::globalContext().allowTF32CuBLAS());
+  }
   Kernels& kernels() override { return *kernels_; }
 
   std::shared_ptr<std::byte> allocate(std::int64_t bytes) override {
@@ -98,6 +105,14 @@ class CudaDevice final : public Device {
           "uses it, or run with --dry-run --device-memory SIZE for settings that fit",
           address().index, gpu_.name, format_bytes(gpu_.memory_bytes), format_bytes(bytes));
     }
+  }
+
+  std::optional<std::int64_t> free_bytes() override {
+    allocator::emptyCache();
+    std::size_t free = 0;
+    std::size_t total = 0;
+    require_success(cudaMemGetInfo(&free, &total), "say how much memory is free");
+    return static_cast<std::int64_t>(free) + reserved_bytes();
   }
 
   AllocatorCounts take_counts() override {
@@ -193,5 +208,7 @@ std::unique_ptr<Device> make_cuda_device(int index, const CudaOptions& options) 
   configure_libtorch(options);
   return std::make_unique<CudaDevice>(index, options);
 }
+
+void allow_tf32() { at::globalContext().setAllowTF32CuBLAS(true); }
 
 }  // namespace zt

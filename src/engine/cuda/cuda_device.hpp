@@ -16,6 +16,8 @@ struct Gpu {
   std::string name;
   std::int64_t memory_bytes = 0;
   int compute_capability = 0;  ///< 80 for 8.0.
+  int multiprocessors = 0;
+  std::int64_t shared_bytes = 0;  ///< The most shared memory that a block can have.
 };
 
 /// What this binary can do with this machine's GPUs.
@@ -38,8 +40,8 @@ bool uses_cuda(DeviceChoice choice, int local_world_size, const CudaSurvey& surv
 /// The same for this machine. With DeviceChoice::cpu it leaves the driver alone.
 bool uses_cuda(DeviceChoice choice, int local_world_size);
 
-/// Dense tensor-core FLOP/s of the GPU of that name (for fp32, without TF32), or 0 if it is not known.
-double peak_flops_of(const std::string& gpu_name, DType dtype);
+/// Dense FLOP/s of the GPU of that name, or 0 if it is not known.
+double peak_flops_of(const std::string& gpu_name, DType dtype, bool tf32 = false);
 
 struct CudaOptions {
   bool deterministic = false;  ///< Give up speed for the same bits in every run.
@@ -49,5 +51,8 @@ struct CudaOptions {
 /// GPU `index`. It becomes the calling thread's current device, and its stream the current one, so LibTorch's ops and
 /// NCCL queue behind the kernels. Use it from that thread only, and make it before the communicator.
 std::unique_ptr<Device> make_cuda_device(int index, const CudaOptions& options);
+
+/// From now on, this process's GPUs round the operands of fp32 products to TF32.
+void allow_tf32();
 
 }  // namespace zt

@@ -55,7 +55,7 @@ bool gpus_are_hidden() {
   }
   throw InputError(
       "{} and this machine has an NVIDIA GPU, but CUDA does not work: {}; check that nvidia-smi runs and "
-      "that the driver supports CUDA {}, or {}",
+      "that the driver supports CUDA {} (scripts/zerotrain builds for the driver that it finds), or {}",
       asked, survey.failure, survey.runtime_version, on_cpu);
 }
 
@@ -108,7 +108,7 @@ bool uses_cuda(DeviceChoice choice, int local_world_size) {
   return choice != DeviceChoice::cpu && uses_cuda(choice, local_world_size, survey_cuda());
 }
 
-double peak_flops_of(const std::string& gpu_name, DType dtype) {
+double peak_flops_of(const std::string& gpu_name, DType dtype, bool tf32) {
   // Whole words only, or an A100 would pass for an A10.
   std::string words = " " + gpu_name + " ";
   std::ranges::replace(words, '-', ' ');
@@ -116,7 +116,10 @@ double peak_flops_of(const std::string& gpu_name, DType dtype) {
   // These bear a whole card's name and have a part of its speed.
   if (has("MIG") || has("Laptop")) return 0;
   for (const PeakFlops& gpu : known_gpus) {
-    if (has(gpu.model)) return 1e12 * (dtype == DType::f32 ? gpu.fp32_teraflops : gpu.half_teraflops);
+    if (!has(gpu.model)) continue;
+    // On each of these, TF32 has half the rate of 16 bits.
+    if (dtype == DType::f32) return 1e12 * (tf32 ? gpu.half_teraflops / 2 : gpu.fp32_teraflops);
+    return 1e12 * gpu.half_teraflops;
   }
   return 0;
 }

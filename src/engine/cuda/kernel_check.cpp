@@ -8,6 +8,7 @@
 
 #include "engine/cuda/kernel_trial.hpp"
 #include "engine/runners/aten_ops.hpp"
+#include "engine/segments.hpp"
 #include "support/error.hpp"
 #include "support/random.hpp"
 #include "support/text.hpp"
@@ -131,7 +132,7 @@ constexpr float norm_eps = 1e-2F;
 std::array<std::array<int, 3>, 2> norm_shapes(int variant) {
   using Shapes = std::array<std::array<int, 3>, 2>;
   return pick(variant, Shapes{{{11, 1, 2304}, {70, 3, 64}}}, Shapes{{{37, 1, 328}, {9, 2, 24}}},
-              Shapes{{{19, 1, 277}, {33, 3, 10}}});
+              Shapes{{{3, 1, 8203}, {33, 3, 10}}});
 }
 
 void check_norm(Trial& trial, int variant) {
@@ -237,25 +238,25 @@ struct AttentionCase {
 std::vector<AttentionCase> attention_cases(int variant) {
   return pick<std::vector<AttentionCase>>(
       variant, {{2, 135, 4, 2, 64}, {2, 75, 2, 1, 24, 0, true, 0.2F}},
-      {{2, 33, 2, 2, 16}, {2, 70, 2, 1, 128, 0, true}, {1, 140, 2, 2, 32, 20, true}},
+      {{2, 33, 2, 2, 16}, {2, 50, 2, 1, 32, 20}, {3, 70, 2, 1, 128, 0, true}, {1, 140, 2, 2, 32, 20, true}},
       {{1, 150, 2, 1, 10, 9}, {2, 37, 1, 1, 70, 0, true, 0.1F}});
 }
 
-struct Segments {
+std::vector<std::int32_t> positions_of(const AttentionCase& shape) {
   std::vector<std::int32_t> positions;
-  std::vector<std::int32_t> bounds;
-};
-
-Segments segments_of(const AttentionCase& shape) {
-  Segments segments;
-  const auto tokens = static_cast<std::int32_t>(shape.rows * shape.length);
-  for (std::int32_t token = 0; token < tokens; ++token) {
+  for (std::int64_t token = 0; token < shape.rows * shape.length; ++token) {
     const bool starts = token % shape.length == 0 || (shape.packed && (token % 97 == 5 || token % 97 == 6));
-    if (starts) segments.bounds.push_back(token);
-    segments.positions.push_back(token - segments.bounds.back());
+    positions.push_back(starts ? 0 : positions.back() + 1);
   }
-  // Packed batches end in empty segments.
-  segments.bounds.insert(segments.bounds.end(), shape.packed ? 3 : 1, tokens);
+  return positions;
+}
+
+/// With room for so few that three rows come in two parts, and with empty ones at the end.
+Segments segments_of(Trial& trial, const AttentionCase& shape, const std::vector<std::int32_t>& positions) {
+  if (!shape.packed) return {};
+  std::vector<std::int32_t> bounds;
+  Segments segments = find_segments(positions, {shape.length, /*most_per_part=*/7, /*coarse=*/true}, bounds);
+  segments.bounds = trial.on_device(bounds);
   return segments;
 }
 
@@ -271,7 +272,7 @@ void check_attention(Trial& trial, int variant) {
     const Operand out = trial.output(tokens, query.columns);
     const Operand log_sum_exp =
         trial.place(std::vector<double>(shape.heads * tokens), shape.heads, tokens, DType::f32, Spacing::dense);
-    const Segments segments = segments_of(shape);
+    const std::vector<std::int32_t> positions = positions_of(shape);
     const Masks masks = masks_for(trial, shape.dropout, shape.rows);
     const float scale = 0.9F / std::sqrt(static_cast<float>(shape.head_dim));
     AttentionArgs args{out,
@@ -283,14 +284,13 @@ void check_attention(Trial& trial, int variant) {
                        shape.length,
                        shape.window,
                        scale,
-                       trial.on_device(segments.positions),
-                       trial.on_device(segments.bounds),
-                       std::ssize(segments.bounds) - 1,
+                       trial.on_device(positions),
+                       segments_of(trial, shape, positions),
                        masks.fused};
     trial.kernels().attention(args);
     const std::array inputs{leaf(host(query)), leaf(host(key)), leaf(host(value))};
     const auto define = [&](const Tensor& queries, const Tensor& keys, const Tensor& values, const aten::Mask& mask) {
-      return aten::attention(queries, keys, values, host(segments.positions),
+      return aten::attention(queries, keys, values, host(positions),
                              {shape.head_dim, shape.length, shape.window, scale}, mask);
     };
     const Tensor attended = define(inputs[0], inputs[1], inputs[2], masks.plain);
@@ -320,7 +320,8 @@ void check_attention(Trial& trial, int variant) {
 }
 
 void check_cross_entropy(Trial& trial, int variant) {
-  const Operand logits = trial.random(pick(variant, 5, 9, 21), pick(variant, 4200, 520, 101), trial.dtype(), 3);
+  // The first is wider than any GPU's shared memory.
+  const Operand logits = trial.random(pick(variant, 3, 9, 21), pick(variant, 120'000, 520, 101), trial.dtype(), 3);
   auto labels = trial.random_indices(logits.rows, logits.columns);
   labels[0] = static_cast<std::int32_t>(logits.columns - 1);
   labels[2] = -100;

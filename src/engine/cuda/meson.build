@@ -1,7 +1,7 @@
 engine_core_sources += files('device_choice.cpp', 'kernel_trial.cpp')
-engine_sources += files('examination.cpp', 'kernel_check.cpp')
+engine_sources += files('kernel_check.cpp')
 if with_cuda
-  engine_sources += files('cuda_device.cpp', 'gpu_kernels.cpp', 'staging.cpp')
+  engine_sources += files('attention_routes.cpp', 'cuda_device.cpp', 'destinations.cpp', 'gpu_kernels.cpp', 'staging.cpp')
   engine_libtorch_uses += [cuda_kernels_dep, torch_cuda_dep]
 else
   engine_sources += files('no_cuda.cpp')

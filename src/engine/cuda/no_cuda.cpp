@@ -11,4 +11,6 @@ std::unique_ptr<Device> make_cuda_device(int /*index*/, const CudaOptions& /*opt
   throw RunError("this binary was built without CUDA");
 }
 
+void allow_tf32() {}
+
 }  // namespace zt

@@ -25,8 +25,7 @@ ForwardPass::ForwardPass(const Model& model, const TensorSource& weights, DType 
 }
 
 CompiledModel ForwardPass::compiled_for(std::int64_t tokens) const {
-  return compile(model_,
-                 {.sequence_length = tokens, .dtype = dtype_, .for_cuda = device_.address().cuda, .logits = true});
+  return compile(model_, {.sequence_length = tokens, .dtype = dtype_, .logits = true});
 }
 
 void ForwardPass::load(const Parameter& parameter, const TensorSource& weights) {
@@ -51,11 +50,10 @@ std::vector<float> ForwardPass::next_logits(std::span<const std::int32_t> tokens
   const std::span<const UnitProfile> before_head(body.profile.units.data(), body.profile.units.size() - 1);
   const std::span<const UnitProfile> head(&for_one_token_.profile.units.back(), 1);
 
-  // The tokens, their positions, and the bounds of the one segment.
+  // The tokens, and then their positions.
   std::vector<std::int32_t> batch(tokens.begin(), tokens.end());
   batch.resize(2 * length);
   std::iota(batch.begin() + length, batch.end(), 0);
-  batch.insert(batch.end(), {0, static_cast<std::int32_t>(length)});
   const auto batch_memory = device_.allocate(std::ssize(batch) * size_of(DType::i32));
   device_.upload(std::as_bytes(std::span(batch)), batch_memory.get());
   const auto* ids = reinterpret_cast<const std::int32_t*>(batch_memory.get());
@@ -66,9 +64,7 @@ std::vector<float> ForwardPass::next_logits(std::span<const std::int32_t> tokens
   const auto scratch =
       device_.allocate(std::max(bytes_for(Region::scratch, before_head), bytes_for(Region::scratch, head)));
   UnitCall call{
-      .phase = Phase::evaluate,
-      .batch = {.tokens = ids, .positions = ids + length, .segment_bounds = ids + (2 * length), .segment_count = 1},
-      .parameters = parameters_};
+      .phase = Phase::evaluate, .batch = {.tokens = ids, .positions = ids + length}, .parameters = parameters_};
   call.regions[Region::scratch] = scratch.get();
   const auto run = [&](UnitRunner& runner, std::int64_t unit, std::byte* from, std::byte* into) {
     call.unit = UnitId(unit);

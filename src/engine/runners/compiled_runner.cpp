@@ -78,8 +78,7 @@ class Launcher {
             .window = attention.window < model_.options.sequence_length ? attention.window : 0,
             .scale = attention.scale,
             .positions = call_.batch.positions,
-            .segment_bounds = call_.batch.segment_bounds,
-            .segment_count = call_.batch.segment_count,
+            .segments = call_.batch.segments,
             .mask = mask_of(attention.mask)};
   }
 

@@ -17,6 +17,8 @@ inline constexpr std::int64_t workspace_bytes = 16 << 20;
 struct Queue {
   CUstream_st* stream = nullptr;
   Elements workspace;  ///< f32, aligned; holds partial sums within one call.
+  int multiprocessors = 1;
+  std::int64_t shared_bytes = 48 << 10;  ///< The most shared memory that a block can have.
 };
 
 /// Throws a RunError unless `status`, a cudaError_t, is cudaSuccess. `action` completes "CUDA failed to".

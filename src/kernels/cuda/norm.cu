@@ -1,5 +1,6 @@
-// RMS and layer norm. A run is what is normalised together: a row, or one head of it. Up to a warp of threads share a
-// run, and read it again for each pass, from the cache.
+// RMS and layer norm. A run is what is normalised together: a row, or one head of it. A team of threads shares a run,
+// a pack to each, which stays in registers through all passes. Only a run of more than 8,192 elements is read again,
+// from the cache.
 
 #include <algorithm>
 
@@ -8,166 +9,210 @@
 namespace zt::cuda {
 namespace {
 
-/// More blocks would only add partial sums of the weight's gradient.
-constexpr std::int64_t most_backward_blocks = 512;
+/// The team of a run that has more packs than a block has threads. It needs twice the registers.
+constexpr int wide_team = most_block_threads / 2;
 
 struct Runs {
   std::int64_t count;
   std::int64_t in_row;
   std::int64_t width;
-  int lanes;  ///< The threads that share a run: a power of two.
+  int team;  ///< The threads that share a run: a power of two up to a warp, or else a whole block.
 
-  [[nodiscard]] ZT_PORTABLE int in_block() const { return block_threads / lanes; }
+  [[nodiscard]] ZT_PORTABLE int threads() const { return team > warp_threads ? team : block_threads; }
+  [[nodiscard]] ZT_PORTABLE int in_block() const { return threads() / team; }
 
-  /// The pack at `offset` within a run.
+  /// Counts through the grid.
+  [[nodiscard]] __device__ std::int64_t own_team() const {
+    return (static_cast<std::int64_t>(blockIdx.x) * in_block()) + (thread_in_block() / team);
+  }
+  /// Where this thread's first pack is within a run.
+  [[nodiscard]] __device__ int own_offset() const { return (thread_in_block() % team) * pack_size; }
+
+  /// The pack at `offset` within a run. It is empty beyond the run's end, and in a run that does not exist.
   [[nodiscard]] __device__ Place place(std::int64_t run, std::int64_t offset) const {
+    if (run >= count || offset >= width) return {0, 0, 0};
     const std::int64_t row = in_row == 1 ? run : run / in_row;
     const std::int64_t first = (run - (row * in_row)) * width;
     return place_at(row, first + offset, first + width);
   }
 
-  /// Calls body(place in the matrix, place in the weight) for this thread's share of a run, if the run exists.
-  template <class Body>
-  __device__ __forceinline__ void for_own_packs(std::int64_t run, Body body) const {
-    if (run >= count) return;
-    for (std::int64_t offset = (thread_in_block() % lanes) * pack_size; offset < width; offset += lanes * pack_size) {
-      body(place(run, offset), place_at(0, offset, width));
+  /// Calls body(offset) for each of this thread's packs but the first.
+  template <bool Wide, class Body>
+  __device__ __forceinline__ void for_further_packs(Body body) const {
+    if constexpr (Wide) {
+      for (int offset = own_offset() + (team * pack_size); offset < width; offset += team * pack_size) body(offset);
     }
   }
 
   [[nodiscard]] __device__ float mean(float own_sum) const {
-    return reduce_lanes(own_sum, lanes, Sum{}) / static_cast<float>(width);
+    const float sum = team > warp_threads ? reduce_block(own_sum, Sum{}) : reduce_lanes(own_sum, team, Sum{});
+    return sum / static_cast<float>(width);
   }
+  [[nodiscard]] bool wide() const { return width > std::int64_t{team} * pack_size; }
 };
 
-/// The power of two, up to `most`, that gives each pack of `width` elements a thread.
-int threads_for(std::int64_t width, int most) {
-  int threads = 1;
-  while (threads < most && threads * pack_size < width) threads *= 2;
-  return threads;
+Runs runs_of(const Matrix& in, const Matrix& weight) {
+  const std::int64_t packs = ceil_div(weight.columns, pack_size);
+  std::int64_t team = 1;
+  while (team < std::min<std::int64_t>(packs, warp_threads)) team *= 2;
+  if (packs > warp_threads) team = packs > most_block_threads ? wide_team : round_up(packs, warp_threads);
+  const std::int64_t in_row = in.columns / weight.columns;
+  return {in.rows * in_row, in_row, weight.columns, static_cast<int>(team)};
 }
 
-Runs runs_of(const Matrix& in, const Matrix& weight) {
-  const std::int64_t in_row = in.columns / weight.columns;
-  return {in.rows * in_row, in_row, weight.columns, threads_for(weight.columns, warp_threads)};
+__device__ __forceinline__ float sum_of(const Pack& x) {
+  float sum = 0;
+  for_each_element([&](int i) { sum += x[i]; });
+  return sum;
+}
+
+__device__ __forceinline__ float dot(const Pack& a, const Pack& b) {
+  float sum = 0;
+  for_each_element([&](int i) { sum += a[i] * b[i]; });
+  return sum;
+}
+
+__device__ __forceinline__ Pack times(Pack a, const Pack& b) {
+  for_each_element([&](int i) { a[i] *= b[i]; });
+  return a;
 }
 
 /// The normalised value of x is (x - mean) * scale.
 struct Moments {
-  float mean;
-  float scale;
+  float mean = 0;
+  float scale = 1;
+
+  [[nodiscard]] __device__ Pack normalised(Pack x, Place place) const {
+    for_each_element([&](int i) { x[i] = i < place.count ? (x[i] - mean) * scale : 0.0F; });
+    return x;
+  }
 };
 
-/// `first_pass(place)` loads the run; a layer norm then reads it again from `in`, since x^2 - mean^2 would cancel.
-template <class Load>
+/// `own` is this thread's first pack of `in`. A layer norm takes two passes, since x^2 - mean^2 would cancel.
+template <bool Wide>
 __device__ __forceinline__ Moments moments_of(const Runs& runs, std::int64_t run, NormKind kind, float eps,
-                                              const Matrix& in, Load first_pass) {
-  float sum = 0;
-  runs.for_own_packs(run, [&](Place place, Place /*in_weight*/) {
-    const Pack x = first_pass(place);
-    for_each_element([&](int i) { sum += kind == NormKind::rms ? x[i] * x[i] : x[i]; });
+                                              const Matrix& in, const Pack& own) {
+  Moments moments;
+  if (kind == NormKind::layer) {
+    float sum = sum_of(own);
+    runs.for_further_packs<Wide>([&](int offset) { sum += sum_of(load(in, runs.place(run, offset))); });
+    moments.mean = runs.mean(sum);
+  }
+  const auto squares_of = [&](const Pack& x, Place place) {
+    const Pack centred = moments.normalised(x, place);
+    return dot(centred, centred);
+  };
+  float squares = squares_of(own, runs.place(run, runs.own_offset()));
+  runs.for_further_packs<Wide>([&](int offset) {
+    const Place place = runs.place(run, offset);
+    squares += squares_of(load(in, place), place);
   });
-  const float mean = runs.mean(sum);
-  if (kind == NormKind::rms) return {0, rsqrtf(mean + eps)};
-  float squares = 0;
-  runs.for_own_packs(run, [&](Place place, Place /*in_weight*/) {
-    const Pack x = load(in, place);
-    for_each_element([&](int i) { squares += i < place.count ? (x[i] - mean) * (x[i] - mean) : 0.0F; });
-  });
-  return {mean, rsqrtf(runs.mean(squares) + eps)};
+  moments.scale = rsqrtf(runs.mean(squares) + eps);
+  return moments;
 }
 
 /// `normalised` is args.sum where there is a residual, and else args.in.
-ZT_KERNEL normalise(const __grid_constant__ NormArgs args, const __grid_constant__ Matrix normalised,
-                    const __grid_constant__ Runs runs) {
-  const std::int64_t run = thread_in_grid() / runs.lanes;
-  const Moments moments = moments_of(runs, run, args.kind, args.eps, normalised, [&](Place place) {
+template <bool Wide>
+ZT_KERNEL_OF(most_block_threads)
+normalise(const __grid_constant__ NormArgs args, const __grid_constant__ Matrix normalised,
+          const __grid_constant__ Runs runs) {
+  const std::int64_t run = runs.own_team();
+  const auto add_residual = [&](int offset) {
+    const Place place = runs.place(run, offset);
     Pack x = load(args.in, place);
     if (!args.residual) return x;
     x += load(args.residual, place);
     store(args.sum, place, x);
     for_each_element([&](int i) { x[i] = rounded(x[i], args.sum.dtype); });
     return x;
-  });
-  runs.for_own_packs(run, [&](Place place, Place in_weight) {
-    const Pack x = load(normalised, place);
-    const Pack weight = load(args.weight, in_weight);
-    Pack result = load_optional(args.bias, in_weight);
-    for_each_element([&](int i) { result[i] += (x[i] - moments.mean) * moments.scale * weight[i]; });
+  };
+  const Pack own = add_residual(runs.own_offset());
+  if (args.residual) runs.for_further_packs<Wide>(add_residual);
+  const Moments moments = moments_of<Wide>(runs, run, args.kind, args.eps, normalised, own);
+  const auto finish = [&](int offset, const Pack& x) {
+    const Place place = runs.place(run, offset);
+    Pack result = times(moments.normalised(x, place), load(args.weight, runs.place(0, offset)));
+    result += load_optional(args.bias, runs.place(0, offset));
     store(args.out, place, result);
-  });
+  };
+  finish(runs.own_offset(), own);
+  runs.for_further_packs<Wide>([&](int offset) { finish(offset, load(normalised, runs.place(run, offset))); });
 }
 
-/// With n the normalised input and g = out_gradient * weight, the input's gradient is scale * (g - shift - n * slope).
-struct RunTerms {
-  Moments moments;
-  float shift;
-  float slope;
-};
-
-__device__ __forceinline__ RunTerms terms_of(const NormBackwardArgs& args, const Runs& runs, std::int64_t run) {
-  const Moments moments =
-      moments_of(runs, run, args.kind, args.eps, args.in, [&](Place place) { return load(args.in, place); });
-  if (!args.in_gradient) return {moments, 0, 0};
-  float shift = 0;
-  float slope = 0;
-  runs.for_own_packs(run, [&](Place place, Place in_weight) {
-    const Pack x = load(args.in, place);
-    const Pack gradient = load(args.out_gradient, place);
-    const Pack weight = load(args.weight, in_weight);
-    for_each_element([&](int i) {
-      shift += gradient[i] * weight[i];
-      slope += gradient[i] * weight[i] * (x[i] - moments.mean) * moments.scale;
-    });
-  });
-  return {moments, args.kind == NormKind::layer ? runs.mean(shift) : 0.0F, runs.mean(slope)};
-}
-
-/// Where the backward's blocks leave their sums of the parameters' gradients. A block's threads form teams that are as
-/// wide as a run, and each team has a row.
+/// Where the backward leaves its sums of the parameters' gradients: a row for each team.
 struct PartialSums {
   Matrix weight, bias;
-  int team_threads;
 };
 
-/// A block takes a batch of runs at a time. First threads share out the runs, to find each one's terms. Then they share
-/// out the columns, so that each sums its own columns' gradients over the batch in registers.
-ZT_KERNEL normalise_backward(const __grid_constant__ NormBackwardArgs args, const __grid_constant__ Runs runs,
-                             const __grid_constant__ PartialSums sums) {
-  __shared__ RunTerms batch_terms[block_threads];
-  const int thread = thread_in_block();
-  const int teams = block_threads / sums.team_threads;
-  const int team = thread / sums.team_threads;
-  const int batch = runs.in_block();
-  const std::int64_t first_batch = static_cast<std::int64_t>(blockIdx.x) * batch;
-  for (std::int64_t first = first_batch; first < runs.count; first += static_cast<std::int64_t>(gridDim.x) * batch) {
-    const RunTerms own_terms = terms_of(args, runs, first + (thread / runs.lanes));
-    __syncthreads();
-    if (thread % runs.lanes == 0) batch_terms[thread / runs.lanes] = own_terms;
-    __syncthreads();
-    for (std::int64_t offset = (thread % sums.team_threads) * pack_size; offset < runs.width;
-         offset += sums.team_threads * pack_size) {
-      const Pack weight = load(args.weight, place_at(0, offset, runs.width));
-      Pack for_weight;
-      Pack for_bias;
-      for (int member = team; member < batch && first + member < runs.count; member += teams) {
-        const RunTerms terms = batch_terms[member];
-        const Place place = runs.place(first + member, offset);
-        const Pack x = load(args.in, place);
-        const Pack gradient = load(args.out_gradient, place);
-        Pack for_in = load_optional(args.residual_gradient, place);
-        for_each_element([&](int i) {
-          const float normalised = (x[i] - terms.moments.mean) * terms.moments.scale;
-          for_in[i] += terms.moments.scale * ((gradient[i] * weight[i]) - terms.shift - (normalised * terms.slope));
-          for_weight[i] += gradient[i] * normalised;
-          for_bias[i] += gradient[i];
-        });
-        if (args.in_gradient) store(args.in_gradient, place, for_in);
+__device__ __forceinline__ void fetch_pack(const Matrix& matrix, Place place) {
+  if (!matrix) return;
+  fetch_ahead(static_cast<const char*>(matrix.data) +
+              (((place.row * matrix.stride) + place.column) * size_of(matrix.dtype)));
+}
+
+/// A team takes one run after another, and each thread sums its own columns' gradients over them: in registers, unless
+/// the runs are wide. With n the normalised input and g = out_gradient * weight, the input's gradient is
+/// scale * (g - mean(g) - n * mean(g * n)), without the second term for an RMS norm.
+template <bool Wide>
+ZT_KERNEL_OF(Wide ? wide_team : most_block_threads)
+normalise_backward(const __grid_constant__ NormBackwardArgs args, const __grid_constant__ Runs runs,
+                   const __grid_constant__ PartialSums sums) {
+  const std::int64_t teams = static_cast<std::int64_t>(gridDim.x) * runs.in_block();
+  const std::int64_t team = runs.own_team();
+  const std::int64_t rounds = ceil_div(runs.count, teams);
+  Pack for_weight;
+  Pack for_bias;
+  for (std::int64_t run = team; run < rounds * teams; run += teams) {
+    const Place own = runs.place(run, runs.own_offset());
+    const Place next = runs.place(run + teams, runs.own_offset());
+    fetch_pack(args.in, next);
+    fetch_pack(args.out_gradient, next);
+    fetch_pack(args.residual_gradient, next);
+
+    Pack n = load(args.in, own);
+    const Moments moments = moments_of<Wide>(runs, run, args.kind, args.eps, args.in, n);
+    float shift = 0;
+    float slope = 0;
+    // Takes a pack's share of all sums, and returns its g.
+    const auto first_pass = [&](int offset, const Pack& normalised) {
+      const Pack gradient = load(args.out_gradient, runs.place(run, offset));
+      const Place in_weight = runs.place(0, offset);
+      if constexpr (Wide) {
+        if (sums.weight) store_or_add(sums.weight, in_row(team, in_weight), times(gradient, normalised), run != team);
+        if (sums.bias) store_or_add(sums.bias, in_row(team, in_weight), gradient, run != team);
+      } else {
+        for_weight += times(gradient, normalised);
+        for_bias += gradient;
       }
-      const Place own = place_at((static_cast<std::int64_t>(blockIdx.x) * teams) + team, offset, runs.width);
-      if (sums.weight) store_or_add(sums.weight, own, for_weight, first != first_batch);
-      if (sums.bias) store_or_add(sums.bias, own, for_bias, first != first_batch);
-    }
+      const Pack g = times(gradient, load(args.weight, in_weight));
+      shift += sum_of(g);
+      slope += dot(g, normalised);
+      return g;
+    };
+    const auto normalised_at = [&](Place place) { return moments.normalised(load(args.in, place), place); };
+    n = moments.normalised(n, own);
+    const Pack own_g = first_pass(runs.own_offset(), n);
+    runs.for_further_packs<Wide>([&](int offset) { first_pass(offset, normalised_at(runs.place(run, offset))); });
+    if (!args.in_gradient) continue;
+
+    shift = args.kind == NormKind::layer ? runs.mean(shift) : 0.0F;
+    slope = runs.mean(slope);
+    const auto second_pass = [&](Place place, const Pack& normalised, Pack g) {
+      for_each_element([&](int i) { g[i] = moments.scale * (g[i] - shift - (normalised[i] * slope)); });
+      g += load_optional(args.residual_gradient, place);
+      store(args.in_gradient, place, g);
+    };
+    second_pass(own, n, own_g);
+    runs.for_further_packs<Wide>([&](int offset) {
+      const Place place = runs.place(run, offset);
+      second_pass(place, normalised_at(place),
+                  times(load(args.out_gradient, place), load(args.weight, runs.place(0, offset))));
+    });
+  }
+  if constexpr (!Wide) {
+    const Place own = in_row(team, runs.place(0, runs.own_offset()));
+    if (sums.weight) store(sums.weight, own, for_weight);
+    if (sums.bias) store(sums.bias, own, for_bias);
   }
 }
 
@@ -175,31 +220,34 @@ ZT_KERNEL normalise_backward(const __grid_constant__ NormBackwardArgs args, cons
 
 void norm(const Queue& queue, const NormArgs& args) {
   const Runs runs = runs_of(args.in, args.weight);
-  launch(queue, {ceil_div(runs.count, runs.in_block())}, normalise, args, args.residual ? args.sum : args.in, runs);
+  launch(queue, {.x = ceil_div(runs.count, runs.in_block()), .threads = runs.threads()},
+         runs.wide() ? normalise<true> : normalise<false>, args, args.residual ? args.sum : args.in, runs);
 }
 
 void norm_backward(const Queue& queue, const NormBackwardArgs& args) {
   const Runs runs = runs_of(args.in, args.weight);
-  const int team_threads = threads_for(runs.width, block_threads);
-  const std::int64_t teams = block_threads / team_threads;
   const std::int64_t stride = round_up(runs.width, pack_size);
   const std::int64_t gradients = (args.weight_gradient ? 1 : 0) + (args.bias_gradient ? 1 : 0);
-  std::int64_t blocks = ceil_div(runs.count, runs.in_block());
+  // As many as are resident at once; more would only add partial sums.
+  std::int64_t blocks =
+      std::min<std::int64_t>(ceil_div(runs.count, runs.in_block()),
+                             std::int64_t{queue.multiprocessors} * (most_block_threads / runs.threads()));
   if (gradients > 0) {
-    const std::int64_t blocks_that_fit = queue.workspace.count / (gradients * teams * stride);
+    const std::int64_t blocks_that_fit = queue.workspace.count / (gradients * runs.in_block() * stride);
     require_workspace(blocks_that_fit);
-    blocks = std::min({blocks, most_backward_blocks, blocks_that_fit});
+    blocks = std::min(blocks, blocks_that_fit);
   }
 
   Queue rest = queue;
   const auto take_rows_for = [&](const Matrix& gradient) {
     if (!gradient) return Matrix{};
-    const Matrix rows{rest.workspace.data, DType::f32, blocks * teams, runs.width, stride};
+    const Matrix rows{rest.workspace.data, DType::f32, blocks * runs.in_block(), runs.width, stride};
     rest.workspace = rest.workspace.slice({rows.rows * stride, rest.workspace.count});
     return rows;
   };
-  const PartialSums sums{take_rows_for(args.weight_gradient), take_rows_for(args.bias_gradient), team_threads};
-  launch(queue, {blocks}, normalise_backward, args, runs, sums);
+  const PartialSums sums{take_rows_for(args.weight_gradient), take_rows_for(args.bias_gradient)};
+  launch(queue, {.x = blocks, .threads = runs.threads()},
+         runs.wide() ? normalise_backward<true> : normalise_backward<false>, args, runs, sums);
   if (sums.weight) column_sum(rest, {args.weight_gradient, sums.weight, args.accumulate});
   if (sums.bias) column_sum(rest, {args.bias_gradient, sums.bias, args.accumulate});
 }

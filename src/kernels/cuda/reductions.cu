@@ -1,6 +1,8 @@
 // Sums over many blocks take two launches: each block leaves a partial sum in the workspace, and a second kernel adds
 // those in a fixed order.
 
+#include <cuda_pipeline_primitives.h>
+
 #include <algorithm>
 #include <cfloat>
 
@@ -63,13 +65,44 @@ ZT_KERNEL sum_squares(const __grid_constant__ Matrix values, double* partial_sum
   if (thread_in_block() == 0) partial_sums[blockIdx.x] = sum;
 }
 
-/// Calls body(place) for this thread's share of a row that its block has to itself.
+/// Calls body(place) for this thread's share of some columns of a row that its block has to itself.
 template <class Body>
-__device__ __forceinline__ void for_own_packs(std::int64_t row, std::int64_t columns, Body body) {
-  for (std::int64_t column = thread_in_block() * pack_size; column < columns; column += block_threads * pack_size) {
-    body(place_at(row, column, columns));
+__device__ __forceinline__ void for_own_packs(std::int64_t row, Range columns, Body body) {
+  for (std::int64_t column = columns.begin + (thread_in_block() * pack_size); column < columns.end;
+       column += static_cast<std::int64_t>(blockDim.x) * pack_size) {
+    body(place_at(row, column, columns.end));
   }
 }
+
+/// A row of logits, read from the GPU's memory once. Its first `held.columns` are kept in shared memory, where each
+/// thread touches only its own packs. The rest, if there is any, is small enough to come back from the level-2 cache.
+struct LogitsRow {
+  const Matrix& logits;
+  std::int64_t row;
+  Matrix held;
+
+  /// Starts the copies, which take no registers, so all of them are in flight at once.
+  __device__ void fetch() const {
+    const std::int64_t width = size_of(logits.dtype);
+    for_own_packs(row, {0, held.columns}, [&](Place place) {
+      const char* from = static_cast<const char*>(logits.data) + (((row * logits.stride) + place.column) * width);
+      if (!is_whole(from, place.count)) return store(held, in_row(0, place), load(logits, place));
+      for (std::int64_t byte = 0; byte < pack_size * width; byte += sizeof(uint4)) {
+        __pipeline_memcpy_async(static_cast<char*>(held.data) + (place.column * width) + byte, from + byte,
+                                sizeof(uint4));
+      }
+    });
+    __pipeline_commit();
+  }
+
+  /// Calls body(place, pack) for this thread's share.
+  template <class Body>
+  __device__ __forceinline__ void each(Body body) const {
+    for_own_packs(row, {held.columns, logits.columns}, [&](Place place) { body(place, load(logits, place)); });
+    __pipeline_wait_prior(0);
+    for_own_packs(row, {0, held.columns}, [&](Place place) { body(place, load(held, in_row(0, place))); });
+  }
+};
 
 /// The softmax of x is exp(x - peak) / sum.
 struct Softmax {
@@ -77,58 +110,62 @@ struct Softmax {
   float sum;
 };
 
-__device__ __forceinline__ Softmax softmax_of_row(const Matrix& logits, std::int64_t row) {
+/// The fast exponential is good to 2 + 1.2 |x| units in the last place: its error grows only where the result vanishes.
+__device__ __forceinline__ Softmax softmax_of(const LogitsRow& row) {
   Softmax own{-FLT_MAX, 0};  // Finite, so that a logit of minus infinity gives 0 and not NaN.
-  for_own_packs(row, logits.columns, [&](Place place) {
-    const Pack pack = load(logits, place);
+  row.each([&](Place place, const Pack& pack) {
     float peak = own.peak;
     for_each_element([&](int i) { peak = i < place.count ? fmaxf(peak, pack[i]) : peak; });
-    own = {peak, own.sum * expf(own.peak - peak)};
-    for_each_element([&](int i) { own.sum += i < place.count ? expf(pack[i] - peak) : 0.0F; });
+    own = {peak, own.sum * __expf(own.peak - peak)};
+    for_each_element([&](int i) { own.sum += i < place.count ? __expf(pack[i] - peak) : 0.0F; });
   });
-  const float peak = reduce_block(own.peak, Max{});
-  return {peak, reduce_block(own.sum * expf(own.peak - peak), Sum{})};
+  const float peak = reduce_block(own.peak, Max{}, -FLT_MAX);
+  return {peak, reduce_block(own.sum * __expf(own.peak - peak), Sum{})};
 }
 
+struct LossArgs : CrossEntropyArgs {
+  std::int64_t held_columns;
+};
+
 /// A block takes one row at a time.
-ZT_KERNEL sum_cross_entropy(const __grid_constant__ CrossEntropyArgs args, double* partial_sums) {
+ZT_KERNEL_OF(most_block_threads) sum_cross_entropy(const __grid_constant__ LossArgs args, double* partial_sums) {
   const Matrix& logits = args.logits;
   double loss = 0;
-  for (std::int64_t row = blockIdx.x; row < logits.rows; row += gridDim.x) {
-    const std::int32_t label = args.labels[row];
+  for (std::int64_t index = blockIdx.x; index < logits.rows; index += gridDim.x) {
+    const std::int32_t label = args.labels[index];
     if (label < 0) {
       if (args.gradient_scale != nullptr) {
-        for_own_packs(row, logits.columns, [&](Place place) { store(logits, place, Pack{}); });
+        for_own_packs(index, {0, logits.columns}, [&](Place place) { store(logits, place, Pack{}); });
       }
       continue;
     }
-    // Read before the barriers in softmax_of_row, after which another thread may overwrite it.
-    const float label_logit = load(logits, {row, label, 1})[0];
-    const Softmax softmax = softmax_of_row(logits, row);
+    const LogitsRow row{logits, index, {dynamic_shared_memory(), logits.dtype, 1, args.held_columns, 0}};
+    row.fetch();
+    // Read before the barriers in softmax_of, after which another thread may overwrite it.
+    const float label_logit = load(logits, {index, label, 1})[0];
+    const Softmax softmax = softmax_of(row);
     loss += logf(softmax.sum) + (softmax.peak - label_logit);
     if (args.gradient_scale == nullptr) continue;
     const float scale = *args.gradient_scale;
     const float share = 1 / softmax.sum;
-    for_own_packs(row, logits.columns, [&](Place place) {
-      Pack pack = load(logits, place);
-      for_each_element([&](int i) {
-        pack[i] = scale * ((expf(pack[i] - softmax.peak) * share) - (place.column + i == label ? 1.0F : 0.0F));
-      });
+    row.each([&](Place place, Pack pack) {
+      const auto at_label = static_cast<int>(label - place.column);
+      for_each_element(
+          [&](int i) { pack[i] = scale * ((__expf(pack[i] - softmax.peak) * share) - (i == at_label ? 1.0F : 0.0F)); });
       store(logits, place, pack);
     });
   }
   if (thread_in_block() == 0) partial_sums[blockIdx.x] = loss;
 }
 
-/// Adds to *total what at most `useful_blocks` blocks of the kernel leave in their partial sums.
+/// Adds to *total what the kernel's blocks, which are at most the grid's, leave in their partial sums.
 template <class Args>
-void add_over_blocks(const Queue& queue, std::int64_t useful_blocks, void (*kernel)(Args, double*), const Args& args,
-                     double* total) {
+void add_over_blocks(const Queue& queue, Grid grid, void (*kernel)(Args, double*), const Args& args, double* total) {
   const std::int64_t room = queue.workspace.bytes() / size_of(DType::f64);
-  const std::int64_t blocks = std::min({useful_blocks, most_partial_sums, room});
+  grid.x = std::min({grid.x, most_partial_sums, room});
   auto* const partial_sums = static_cast<double*>(queue.workspace.data);
-  launch(queue, {blocks}, kernel, args, partial_sums);
-  launch(queue, {}, add_partial_sums, partial_sums, static_cast<int>(blocks), total);
+  launch(queue, grid, kernel, args, partial_sums);
+  launch(queue, {}, add_partial_sums, partial_sums, static_cast<int>(grid.x), total);
 }
 
 }  // namespace
@@ -147,11 +184,22 @@ void column_sum(const Queue& queue, const ColumnSumArgs& args) {
 }
 
 void cross_entropy(const Queue& queue, const CrossEntropyArgs& args) {
-  add_over_blocks(queue, args.logits.rows, sum_cross_entropy, args, args.loss_sum);
+  // The reductions have a little shared memory of their own.
+  constexpr std::int64_t reserved_bytes = 1024;
+  constexpr std::int64_t least_packs_per_thread = 4;
+  const Matrix& logits = args.logits;
+  const std::int64_t width = size_of(logits.dtype);
+  const std::int64_t held =
+      std::min(logits.columns, (queue.shared_bytes - reserved_bytes) / (pack_size * width) * pack_size);
+  const std::int64_t threads = round_up(ceil_div(logits.columns, least_packs_per_thread * pack_size), warp_threads);
+  const Grid grid{.x = logits.rows,
+                  .threads = static_cast<int>(std::min<std::int64_t>(threads, most_block_threads)),
+                  .shared_bytes = held * width};
+  add_over_blocks(queue, grid, sum_cross_entropy, LossArgs{args, held}, args.loss_sum);
 }
 
 void add_squares(const Queue& queue, Elements values, double* total) {
-  add_over_blocks(queue, ceil_div(values.count, block_threads * pack_size), sum_squares, as_row(values), total);
+  add_over_blocks(queue, {ceil_div(values.count, block_threads * pack_size)}, sum_squares, as_row(values), total);
 }
 
 }  // namespace zt::cuda

@@ -1,6 +1,6 @@
 #pragma once
 
-// Launches, and reductions across threads. Every kernel has one-dimensional blocks of `block_threads`.
+// Launches, and reductions across threads. Blocks have one dimension, and as a rule `block_threads`.
 
 #include <cuda_runtime.h>
 
@@ -9,13 +9,15 @@
 #include "kernels/cuda/cuda_kernels.hpp"
 #include "kernels/cuda/packs.cuh"
 
-/// Opens a kernel's definition.
-#define ZT_KERNEL __global__ void __launch_bounds__(block_threads)
+/// Opens the definition of a kernel whose blocks have at most so many threads.
+#define ZT_KERNEL_OF(threads) __global__ void __launch_bounds__(threads)
+#define ZT_KERNEL ZT_KERNEL_OF(block_threads)
 
 namespace zt::cuda {
 
 inline constexpr int warp_threads = 32;
 inline constexpr int block_threads = 256;
+inline constexpr int most_block_threads = 1024;
 inline constexpr int block_warps = block_threads / warp_threads;
 inline constexpr unsigned whole_warp = 0xffffffffU;
 
@@ -23,6 +25,8 @@ struct Grid {
   std::int64_t x = 1;
   std::int64_t y = 1;
   std::int64_t z = 1;
+  int threads = block_threads;
+  std::int64_t shared_bytes = 0;  ///< For dynamic_shared_memory().
 };
 
 /// Queues a kernel, unless the grid is empty.
@@ -31,7 +35,13 @@ void launch(const Queue& queue, Grid grid, void (*kernel)(Parameters...), const 
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(grid.x), static_cast<unsigned>(grid.y), static_cast<unsigned>(grid.z));
-  config.blockDim = dim3(block_threads);
+  config.blockDim = dim3(static_cast<unsigned>(grid.threads));
+  config.dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes);
+  if (grid.shared_bytes > 0) {
+    require_success(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(grid.shared_bytes)),
+        "give a kernel its shared memory");
+  }
   config.stream = queue.stream;
   require_success(cudaLaunchKernelEx(&config, kernel, values...), "launch a kernel");
 }
@@ -41,6 +51,18 @@ __device__ __forceinline__ int thread_in_block() { return static_cast<int>(threa
 __device__ __forceinline__ std::int64_t thread_in_grid() {
   return (static_cast<std::int64_t>(blockIdx.x) * block_threads) + threadIdx.x;
 }
+
+#ifdef __CUDACC__
+__device__ __forceinline__ void* dynamic_shared_memory() {
+  extern __shared__ uint4 memory[];
+  return memory;
+}
+
+/// Asks for a line to be brought as far as the level-2 cache.
+__device__ __forceinline__ void fetch_ahead(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+#endif
 
 struct Sum {
   template <class T>
@@ -63,15 +85,16 @@ __device__ __forceinline__ T reduce_lanes(T value, int lanes, Op op) {
   return value;
 }
 
-/// Gives every thread of the block the result. It is also a barrier.
+/// Gives every thread of the block, which is of whole warps, the result. It is also a barrier.
 template <class T, class Op>
-__device__ __forceinline__ T reduce_block(T value, Op op) {
-  __shared__ T of_warp[block_warps];
+__device__ __forceinline__ T reduce_block(T value, Op op, T neutral = {}) {
+  __shared__ T of_warp[most_block_threads / warp_threads];
+  const int lane = thread_in_block() % warp_threads;
   value = reduce_lanes(value, warp_threads, op);
   __syncthreads();  // Others may still be reading the last call's values.
-  if (thread_in_block() % warp_threads == 0) of_warp[thread_in_block() / warp_threads] = value;
+  if (lane == 0) of_warp[thread_in_block() / warp_threads] = value;
   __syncthreads();
-  return reduce_lanes(of_warp[thread_in_block() % block_warps], block_warps, op);
+  return reduce_lanes(lane * warp_threads < static_cast<int>(blockDim.x) ? of_warp[lane] : neutral, warp_threads, op);
 }
 
 template <class Body>

@@ -101,6 +101,10 @@ std::string stage_rows(const DryRunFacts& facts, const std::function<std::string
   return rows;
 }
 
+std::int64_t largest_peak(const Prediction& prediction) {
+  return std::ranges::max(prediction.ranks, {}, &RankPrediction::peak_tensor_bytes).peak_tensor_bytes;
+}
+
 std::string memory_bar(const RankPrediction& rank, std::int64_t full_bytes) {
   std::string bar;
   double bytes = 0;
@@ -136,9 +140,14 @@ std::string memory_section(const DryRunFacts& facts) {
     text += fmt::format("{}{} {:<11}{:>9}", purpose % 3 == 0 ? "" : "  ", purpose_letters[purpose],
                         purpose_names.at(purpose), format_bytes(fullest.peak_by_purpose.at(purpose)));
   }
-  return text + '\n' +
-         paragraph("host",
-                   fmt::format("{} more on a rank while a checkpoint is saved", format_bytes(saver.host_bytes)));
+  text += '\n';
+  if (facts.cuda) {
+    text +=
+        paragraph("device", fmt::format("{} more on a GPU for the CUDA context{}", format_bytes(fullest.overhead_bytes),
+                                        facts.plan.mesh.world_size() > 1 ? " and NCCL" : ""));
+  }
+  return text + paragraph("host",
+                          fmt::format("{} more on a rank while a checkpoint is saved", format_bytes(saver.host_bytes)));
 }
 
 /// Capital and small letters take turns, so that neighbouring micro-batches can be told apart.
@@ -183,7 +192,7 @@ std::string timeline_section(const DryRunFacts& facts) {
 }
 
 bool fits(const DryRunFacts& facts) {
-  return !facts.device_bytes || largest_peak(facts.prediction) <= *facts.device_bytes;
+  return !facts.device_bytes || largest_device_need(facts.prediction) <= *facts.device_bytes;
 }
 
 Datum rank_json(const RankPrediction& rank) {
@@ -195,6 +204,7 @@ Datum rank_json(const RankPrediction& rank) {
   for (std::size_t purpose = 0; purpose < purpose_count; ++purpose) {
     json.table("peak_by_purpose").put(purpose_names.at(purpose), Datum::of_integer(rank.peak_by_purpose.at(purpose)));
   }
+  json.put("overhead_bytes", Datum::of_integer(rank.overhead_bytes));
   json.put("host_bytes", Datum::of_integer(rank.host_bytes));
   json.put("bytes_sent_per_step", Datum::of_integer(rank.bytes_sent_per_step));
   json.put("collectives_per_step", Datum::of_integer(rank.collectives_per_step));
@@ -210,7 +220,7 @@ std::string dry_run_text(const DryRunFacts& facts) {
   for (const std::string& notice : facts.notices) text += paragraph("notice:", notice);
   if (facts.device_bytes) {
     text += fmt::format("The job {} in {}: its peak is {}.\n", fits(facts) ? "fits" : "does not fit",
-                        format_bytes(*facts.device_bytes), format_bytes(largest_peak(facts.prediction)));
+                        format_bytes(*facts.device_bytes), format_bytes(largest_device_need(facts.prediction)));
   }
   return text;
 }
@@ -243,8 +253,12 @@ std::string dry_run_json(const DryRunFacts& facts) {
   return json_text(json, 2) + '\n';
 }
 
-std::int64_t largest_peak(const Prediction& prediction) {
-  return std::ranges::max(prediction.ranks, {}, &RankPrediction::peak_tensor_bytes).peak_tensor_bytes;
+std::int64_t largest_device_need(const Prediction& prediction) {
+  return std::ranges::max(prediction.ranks, {}, &RankPrediction::device_bytes).device_bytes();
+}
+
+std::int64_t most_collectives(const Prediction& prediction) {
+  return std::ranges::max(prediction.ranks, {}, &RankPrediction::collectives_per_step).collectives_per_step;
 }
 
 std::int64_t most_bytes_sent(const Prediction& prediction) {

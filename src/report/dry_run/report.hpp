@@ -38,8 +38,11 @@ std::string dry_run_text(const DryRunFacts& facts);
 /// For programs: one JSON object.
 std::string dry_run_json(const DryRunFacts& facts);
 
-/// The largest peak_tensor_bytes of any rank.
-std::int64_t largest_peak(const Prediction& prediction);
+/// The most that any rank needs of its device, overhead included.
+std::int64_t largest_device_need(const Prediction& prediction);
+
+/// The largest collectives_per_step of any rank.
+std::int64_t most_collectives(const Prediction& prediction);
 
 /// The largest bytes_sent_per_step of any rank.
 std::int64_t most_bytes_sent(const Prediction& prediction);

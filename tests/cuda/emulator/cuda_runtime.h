@@ -19,6 +19,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static
+#define __expf expf
 #define rsqrtf(x) (1.0F / sqrtf(x))
 
 struct dim3 {
@@ -30,16 +31,17 @@ struct dim3 {
 
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
+  std::size_t dynamicSmemBytes;
   cudaStream_t stream;
 };
 
-inline dim3 threadIdx, blockIdx, gridDim;
+inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
 /// Whether blocks, warps and lanes take their turns from last to first.
 inline bool backwards = false;
-inline std::int64_t wide_accesses = 0;
+inline std::int64_t wide_accesses = 0;  ///< Of any memory but a block's dynamic shared memory.
 
 /// Fails on a grid that CUDA would refuse, on a barrier or shuffle that not all its threads reach, and on a
 /// misaligned 16-byte access.
@@ -48,6 +50,9 @@ void meet_block();
 /// Waits for the whole warp, and returns what its 32 lanes gave.
 const std::uint64_t* meet_warp(unsigned mask, std::uint64_t value);
 void note_wide_access(const void* address);
+/// Notes a 16-byte copy, which happens only once its thread waits for it.
+void queue_copy(void* into, const void* from);
+void finish_copies();
 
 }  // namespace emulator
 
@@ -84,6 +89,18 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
   return votes;
 }
 // NOLINTEND(bugprone-reserved-identifier)
+
+/// As much as the launch asked for.
+void* dynamic_shared_memory();
+namespace zt::cuda {
+inline void fetch_ahead(const void* /*address*/) {}
+}  // namespace zt::cuda
+
+enum cudaFuncAttribute : std::uint8_t { cudaFuncAttributeMaxDynamicSharedMemorySize };
+template <class Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel /*kernel*/, cudaFuncAttribute /*attribute*/, int /*value*/) {
+  return cudaSuccess;
+}
 
 template <class... Parameters, class... Values>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),

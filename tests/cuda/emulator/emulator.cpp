@@ -8,6 +8,7 @@
 #include <csetjmp>
 #include <cstdlib>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "cuda_runtime.h"
@@ -17,6 +18,8 @@ namespace {
 
 constexpr unsigned warp_threads = 32;
 constexpr std::size_t stack_bytes = 64 << 10;
+constexpr std::ptrdiff_t guard_bytes = 64;
+constexpr std::byte unwritten{0xff};
 
 enum class State : std::uint8_t { ready, at_shuffle, at_barrier, finished };
 
@@ -25,6 +28,7 @@ struct Fiber {
   std::jmp_buf resume{};
   State state = State::finished;
   std::uint64_t given = 0;
+  std::vector<std::pair<void*, const void*>> copies;
 };
 
 struct Machine {
@@ -33,6 +37,7 @@ struct Machine {
   const std::function<void()>* thread = nullptr;
   std::array<std::uint64_t, warp_threads> lanes{};
   const char* fault = nullptr;
+  std::vector<std::byte> shared;  ///< The launch's dynamic shared memory, and then a guard.
 } machine;
 
 [[gnu::noinline]] void pause(State state) {
@@ -109,11 +114,16 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void(
   while (machine.fault == nullptr && machine.fibers.size() < config.blockDim.x) add_fiber();
   machine.thread = &thread;
   gridDim = config.gridDim;
+  blockDim = config.blockDim;
   const unsigned blocks = gridDim.x * gridDim.y * gridDim.z;
   for (unsigned turn = 0; turn < blocks && machine.fault == nullptr; ++turn) {
     const unsigned block = in_turn(turn, blocks);
     blockIdx = {block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y};
+    machine.shared.assign(config.dynamicSmemBytes + guard_bytes, unwritten);
     run_block(config.blockDim.x);
+    if (std::count(machine.shared.end() - guard_bytes, machine.shared.end(), unwritten) != guard_bytes) {
+      machine.fault = "shared memory was written out of bounds";
+    }
   }
   if (machine.fault == nullptr) return cudaSuccess;
   machine.fibers.clear();  // Some are stuck inside the kernel.
@@ -130,11 +140,25 @@ const std::uint64_t* meet_warp(unsigned mask, std::uint64_t value) {
 }
 
 void note_wide_access(const void* address) {
-  ++wide_accesses;
+  const void* const shared_end = machine.shared.data() + machine.shared.size();
+  if (address < machine.shared.data() || address >= shared_end) ++wide_accesses;
   if (reinterpret_cast<std::uintptr_t>(address) % sizeof(uint4) != 0) machine.fault = "misaligned address";
 }
 
+void queue_copy(void* into, const void* from) {
+  note_wide_access(into);
+  note_wide_access(from);
+  machine.fibers[threadIdx.x]->copies.emplace_back(into, from);
+}
+
+void finish_copies() {
+  for (const auto& [into, from] : std::exchange(machine.fibers[threadIdx.x]->copies, {}))
+    std::memcpy(into, from, sizeof(uint4));
+}
+
 }  // namespace emulator
+
+void* dynamic_shared_memory() { return emulator::machine.shared.data(); }
 
 struct CUstream_st::Queued {
   std::vector<std::function<void()>> copies;

@@ -4,9 +4,12 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty_like.h>
 #include <torch/library.h>
 
+#include <functional>
 #include <limits>
+#include <map>
 
 namespace {
 
@@ -74,49 +77,91 @@ struct Sequence {
   }
 };
 
-Tensor unwritten(const Tensor& like) { return like.new_full(like.sizes(), std::numeric_limits<float>::quiet_NaN()); }
+/// LibTorch makes these results with empty_like.
+Tensor unwritten(const Tensor& like) { return at::empty_like(like).fill_(std::numeric_limits<float>::quiet_NaN()); }
+Tensor unwritten_elsewhere(const Tensor& like) {
+  return like.new_full(like.sizes(), std::numeric_limits<float>::quiet_NaN());
+}
 
-/// Calls body(sequence, first token, tokens) for each segment that is not empty.
+/// Picks one sequence's part of a tensor that is laid out as the query is, or as the log-sum-exp.
+struct Part {
+  std::function<Tensor(const Tensor&)> of, of_statistic;
+};
+
+/// Calls body(sequence, part) for each row, or for each segment that is not empty.
 template <class Body>
-void for_flash_segments(const Call& call, Body body) {
-  const Tensor query = call.aligned("query", 3);
-  const Tensor bounds = call["cum_seq_q"].toTensor();
-  TORCH_CHECK(query.element_size() == 2 && query.size(2) % 8 == 0 && query.size(2) <= 256, "not for flash attention");
-  TORCH_CHECK(bounds.scalar_type() == at::kInt && bounds.equal(call["cum_seq_k"].toTensor()));
+void for_sequences(const Call& call, bool cudnn, Body body) {
+  const c10::IValue& given = call["cum_seq_q"];
+  const Tensor bounds = given.isTensor() ? given.toTensor() : Tensor();
+  const int dimensions = bounds.defined() ? 3 : 4;
+  const Tensor query = call.aligned("query", dimensions);
+  TORCH_CHECK(query.element_size() == 2 && query.size(-1) % 8 == 0 && query.size(-1) <= (cudnn ? 128 : 256));
   TORCH_CHECK(call["is_causal"].toBool() && call["dropout_p"].toDouble() == 0 && call["max_q"].toInt() > 1);
+  const auto run = [&](const Part& part) {
+    const Sequence sequence{part.of(query), part.of(call.aligned("key", dimensions)),
+                            part.of(call.aligned("value", dimensions)), call["scale"].toDouble(),
+                            cudnn ? -1 : call["window_size_left"].toInt()};
+    TORCH_CHECK(sequence.query.size(0) <= call["max_q"].toInt() && sequence.query.size(0) <= call["max_k"].toInt());
+    body(sequence, part);
+  };
+  for (std::int64_t row = 0; !bounds.defined() && row < query.size(0); ++row) {
+    run({[&](const Tensor& x) { return cudnn ? x[row].transpose(0, 1) : x[row]; },
+         [&](const Tensor& x) { return cudnn ? x[row].select(2, 0) : x[row]; }});
+  }
+  if (!bounds.defined()) return;
+  TORCH_CHECK(!cudnn && bounds.scalar_type() == at::kInt && bounds.equal(call["cum_seq_k"].toTensor()));
+  TORCH_CHECK(bounds[0].item<int>() == 0 && bounds[-1].item<int>() == query.size(0));
   for (std::int64_t segment = 0; segment + 1 < bounds.numel(); ++segment) {
     const std::int64_t first = bounds[segment].item<int>();
     const std::int64_t tokens = bounds[segment + 1].item<int>() - first;
-    TORCH_CHECK(tokens <= call["max_q"].toInt() && tokens <= call["max_k"].toInt());
-    const auto part = [&](const char* name) { return call.aligned(name, 3).narrow(0, first, tokens); };
     if (tokens == 0) continue;
-    body(
-        Sequence{part("query"), part("key"), part("value"), call["scale"].toDouble(), call["window_size_left"].toInt()},
-        first, tokens);
+    run({[&](const Tensor& x) { return x.narrow(0, first, tokens); },
+         [&](const Tensor& x) { return x.narrow(1, first, tokens); }});
   }
 }
 
-void flash_forward(const c10::OperatorHandle& op, c10::Stack* stack) {
-  const Call call(op, stack);
-  const Tensor out = unwritten(call["query"].toTensor());
-  const Tensor log_sum_exp = out.new_empty({out.size(1), out.size(0)}, at::kFloat);
-  for_flash_segments(call, [&](const Sequence& sequence, std::int64_t first, std::int64_t tokens) {
-    sequence.forward(out.narrow(0, first, tokens), log_sum_exp.narrow(1, first, tokens));
-  });
-  torch::jit::push(*stack, out, log_sum_exp, Tensor(), Tensor(), Tensor());
+/// LibTorch keeps a plan of cuDNN's for each shape and stride of the operands, with the strides of the first results.
+void require_the_planned_strides(const Call& call, const std::vector<Tensor>& results) {
+  static std::map<std::string, std::string> plans;
+  std::string key = std::to_string(results.size());
+  std::string strides;
+  for (const char* name : {"query", "key", "value"})
+    key += c10::str(call[name].toTensor().sizes(), call[name].toTensor().strides());
+  for (const Tensor& result : results) strides += c10::str(result.strides());
+  TORCH_CHECK(plans.try_emplace(key, strides).first->second == strides, "the plan is for other strides");
 }
 
-void flash_backward(const c10::OperatorHandle& op, c10::Stack* stack) {
+template <bool cudnn>
+void fused_forward(const c10::OperatorHandle& op, c10::Stack* stack) {
+  const Call call(op, stack);
+  const Tensor out = unwritten(call["query"].toTensor());
+  std::vector<std::int64_t> sizes{out.size(1), out.size(0)};
+  if (out.dim() == 4) sizes = {out.size(0), out.size(2), out.size(1)};
+  if (cudnn) sizes = {out.size(0), out.size(1), out.size(2), 1};
+  if (cudnn) require_the_planned_strides(call, {out});
+  const Tensor log_sum_exp = out.new_empty(sizes, at::kFloat);
+  for_sequences(call, cudnn, [&](const Sequence& sequence, const Part& part) {
+    sequence.forward(part.of(out), part.of_statistic(log_sum_exp));
+  });
+  torch::jit::push(*stack, out, log_sum_exp, Tensor(), Tensor());
+  if (cudnn) torch::jit::push(*stack, out.size(2), out.size(2), Tensor(), Tensor());
+  torch::jit::push(*stack, Tensor());
+}
+
+template <bool cudnn>
+void fused_backward(const c10::OperatorHandle& op, c10::Stack* stack) {
   const Call call(op, stack);
   const Tensor log_sum_exp = call["logsumexp"].toTensor();
   TORCH_CHECK(log_sum_exp.is_contiguous());
   const Tensor for_query = unwritten(call["query"].toTensor());
   const Tensor for_key = unwritten(call["key"].toTensor());
-  const Tensor for_value = unwritten(for_key);
-  for_flash_segments(call, [&](const Sequence& sequence, std::int64_t first, std::int64_t tokens) {
-    const auto part = [&](const Tensor& x) { return x.narrow(0, first, tokens); };
-    sequence.backward(part(call.aligned("out", 3)), log_sum_exp.narrow(1, first, tokens),
-                      part(call.aligned("grad_out", 3)), part(for_query), part(for_key), part(for_value));
+  const Tensor for_value = unwritten(call["value"].toTensor());
+  const Tensor out = call.aligned("out", static_cast<int>(for_query.dim()));
+  const Tensor for_out = call.aligned("grad_out", static_cast<int>(for_query.dim()));
+  if (cudnn) require_the_planned_strides(call, {for_query, for_key, for_value, out, for_out});
+  for_sequences(call, cudnn, [&](const Sequence& sequence, const Part& part) {
+    sequence.backward(part.of(out), part.of_statistic(log_sum_exp), part.of(for_out), part.of(for_query),
+                      part.of(for_key), part.of(for_value));
   });
   torch::jit::push(*stack, for_query, for_key, for_value);
 }
@@ -132,7 +177,7 @@ Sequence efficient_row(const Call& call, std::int64_t row) {
 void efficient_forward(const c10::OperatorHandle& op, c10::Stack* stack) {
   const Call call(op, stack);
   TORCH_CHECK(call["compute_log_sumexp"].toBool());
-  const Tensor out = unwritten(call["query"].toTensor());
+  const Tensor out = unwritten_elsewhere(call["query"].toTensor());
   const Tensor log_sum_exp = out.new_full({out.size(0), out.size(2), (out.size(1) + 31) / 32 * 32}, infinity);
   for (std::int64_t row = 0; row < out.size(0); ++row) {
     efficient_row(call, row).forward(out[row], log_sum_exp[row].narrow(1, 0, out.size(1)));
@@ -148,7 +193,7 @@ void efficient_backward(const c10::OperatorHandle& op, c10::Stack* stack) {
   TORCH_CHECK(out.is_contiguous() && log_sum_exp.size(2) % 32 == 0);
   TORCH_CHECK(log_sum_exp.slice(2, tokens).eq(infinity).all().item<bool>(),
               "the log-sum-exp is padded with infinities");
-  const std::array gradients{unwritten(out), unwritten(out), unwritten(out)};
+  const std::array gradients{unwritten_elsewhere(out), unwritten_elsewhere(out), unwritten_elsewhere(out)};
   for (std::int64_t row = 0; row < out.size(0); ++row) {
     efficient_row(call, row).backward(out[row], log_sum_exp[row].narrow(1, 0, tokens),
                                       call.aligned("grad_out_", 4)[row], gradients[0][row], gradients[1][row],
@@ -172,8 +217,10 @@ void addmm_into_fp32(const c10::OperatorHandle& op, c10::Stack* stack) {
 
 TORCH_LIBRARY_IMPL(aten, CPU, library) {
   using torch::CppFunction;
-  library.impl("_flash_attention_forward", CppFunction::makeFromBoxedFunction<flash_forward>());
-  library.impl("_flash_attention_backward", CppFunction::makeFromBoxedFunction<flash_backward>());
+  library.impl("_flash_attention_forward", CppFunction::makeFromBoxedFunction<fused_forward<false>>());
+  library.impl("_cudnn_attention_forward", CppFunction::makeFromBoxedFunction<fused_forward<true>>());
+  library.impl("_flash_attention_backward", CppFunction::makeFromBoxedFunction<fused_backward<false>>());
+  library.impl("_cudnn_attention_backward", CppFunction::makeFromBoxedFunction<fused_backward<true>>());
   library.impl("_efficient_attention_forward", CppFunction::makeFromBoxedFunction<efficient_forward>());
   library.impl("_efficient_attention_backward", CppFunction::makeFromBoxedFunction<efficient_backward>());
   library.impl("addmm.dtype_out", CppFunction::makeFromBoxedFunction<addmm_into_fp32>());

@@ -4,6 +4,7 @@
 #include <cublas_v2.h>
 #include <nccl.h>
 
+#include <cstdlib>
 #include <cstring>
 
 #include "hollow.hpp"
@@ -22,6 +23,7 @@ namespace {
 using namespace hollow;
 
 int open_groups = 0;
+bool tf32 = false;
 
 /// A column-major matrix, as cuBLAS takes it.
 void require_matrix(const void* data, bool transposed, long rows, long columns, long leading, cudaDataType type) {
@@ -63,7 +65,7 @@ cublasStatus_t cublasCreate(cublasHandle_t* handle) { *handle = new cublasContex
 cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) { handle->stream = stream; return done; }
 cublasStatus_t cublasSetWorkspace(cublasHandle_t, void* workspace, size_t bytes) { content_of(workspace, bytes); return done; }
 cublasStatus_t cublasGetMathMode(cublasHandle_t, cublasMath_t* mode) { *mode = CUBLAS_DEFAULT_MATH; return done; }
-cublasStatus_t cublasSetMathMode(cublasHandle_t, cublasMath_t mode) { require(mode != CUBLAS_TF32_TENSOR_OP_MATH, "fp32 is not TF32"); return done; }
+cublasStatus_t cublasSetMathMode(cublasHandle_t, cublasMath_t mode) { tf32 = mode == CUBLAS_TF32_TENSOR_OP_MATH; return done; }
 cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b, int m, int n, int k, const void*,
                             const void* a, cudaDataType a_type, int lda, const void* b, cudaDataType b_type, int ldb, const void*,
                             void* c, cudaDataType c_type, int ldc, cublasComputeType_t, cublasGemmAlgo_t) {
@@ -71,7 +73,7 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
   require_matrix(b, op_b != CUBLAS_OP_N, k, n, ldb, b_type);
   require_matrix(c, false, m, n, ldc, c_type);
   const bool fast = (lda | ldb | ldc | m | (op_a == CUBLAS_OP_N && op_b != CUBLAS_OP_N ? 0 : k) | (op_b == CUBLAS_OP_N ? 0 : n)) % 8 == 0;
-  queue(handle->stream, std::string("product ") + (a_type != c_type ? "widening " : "plain ") + (fast ? "aligned " : "ragged ") + std::to_string(long{m} * n * k));
+  queue(handle->stream, std::string("product ") + (a_type != c_type ? "widening " : tf32 && a_type == CUDA_R_32F ? "tf32 " : "plain ") + (fast ? "aligned " : "ragged ") + std::to_string(long{m} * n * k));
   return done;
 }
 cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b, int m, int n, int k, const float* alpha,
@@ -97,6 +99,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t, const void
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) { *id = {}; return ncclSuccess; }
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* group, int ranks, ncclUniqueId, int rank, ncclConfig_t*) {
   *group = new ncclComm{ranks, rank};
+  require(std::getenv("NCCL_RUNTIME_CONNECT") != nullptr, "NCCL is told to connect at once");
   log("connect " + std::to_string(ranks));
   return ncclSuccess;
 }

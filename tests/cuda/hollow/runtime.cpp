@@ -44,7 +44,9 @@ struct Gpu {
   std::map<const std::byte*, std::size_t, std::greater<>> allocations;
   std::map<const std::byte*, std::size_t, std::greater<>> pinned;
   std::map<const void*, const char*> kernel_names;
+  std::map<const void*, int> allowed_shared;
   Clock queued;
+  Clock hung;  ///< The piece of work that never ends.
   unsigned long long captures = 0;
 };
 
@@ -79,10 +81,37 @@ cudaError_t wait_for_device(const char* call) {
   return cudaSuccess;
 }
 
-cudaError_t launch(const void* kernel, dim3 grid, dim3 block, cudaStream_t stream) {
+bool is_hopper() { return number_in("HOLLOW_GPU_SM", 80) == 90; }
+int multiprocessors() { return is_hopper() ? 132 : 108; }
+int shared_bytes() { return (is_hopper() ? 227 : 163) << 10; }
+std::size_t free_bytes() {
+  return (static_cast<std::size_t>(number_in("HOLLOW_GPU_FREE_MIB", 80 << 10)) << 20U) - gpu().used;
+}
+
+bool hangs_at(const std::string& work) {
+  static const char* const told = std::getenv(("HOLLOW_GPU_HANG_" + std::to_string(number_in("RANK", 0))).c_str());
+  static int seen = 0;
+  return told != nullptr && work.starts_with(std::strchr(told, ' ') + 1) && ++seen == std::atoi(told);
+}
+
+bool is_done(const Clock& clock) {
+  const std::scoped_lock lock(gpu().mutex);
+  return std::ranges::none_of(
+      gpu().hung, [&](const auto& at) { return clock.contains(at.first) && clock.at(at.first) >= at.second; });
+}
+
+cudaError_t await(const Clock& clock, const char* call) {
+  while (!is_done(clock)) pause();
+  return wait_for_device(call);
+}
+
+cudaError_t launch(const void* kernel, dim3 grid, dim3 block, std::size_t shared, cudaStream_t stream) {
+  require(std::cmp_less_equal(shared, std::max(48 << 10, gpu().allowed_shared[kernel])),
+          "a kernel asks before it takes much shared memory");
   require(grid.x > 0 && grid.y > 0 && grid.z > 0 && grid.y <= 65535 && grid.z <= 65535, "a grid is within the limits");
   require(block.x * block.y * block.z <= 1024, "a block is within the limits");
-  queue(stream, std::string("kernel ") + gpu().kernel_names.at(kernel));
+  queue(stream, std::string("kernel ") + gpu().kernel_names.at(kernel) + " grid " + std::to_string(grid.x) + " " +
+                    std::to_string(grid.y));
   return cudaSuccess;
 }
 
@@ -113,12 +142,15 @@ std::byte* content_of(const void* device_memory, std::size_t bytes) {
   return gpu().content + (static_cast<const std::byte*>(device_memory) - gpu().addresses);
 }
 
+bool is_on_device(const void* address) { return holds(gpu().allocations, address, 1); }
+
 void queue(cudaStream_t stream, const std::string& what) {
   const std::scoped_lock lock(gpu().mutex);
   require(stream != nullptr, "no work goes to the default stream, which the others do not wait for");
   require(current_device == number_in("LOCAL_RANK", 0), "a rank uses the GPU of its LOCAL_RANK");
   require(capturing == (stream->capture != 0), "during a capture, work goes to the captured stream");
   if (!capturing) stream->clock[stream] = ++gpu().queued[stream];
+  if (hangs_at(what)) gpu().hung = {{stream, gpu().queued[stream]}};
   log(capturing ? "captured " + what : what);
 }
 
@@ -149,10 +181,14 @@ cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared, 
   return answer(stream, pushed.stream);
 }
 cudaError_t __cudaGetKernel(const void** kernel, const void* function) { return answer(kernel, function); }
-cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void**, size_t, cudaStream_t stream) { return launch(kernel, grid, block, stream); }
-cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void**, size_t, cudaStream_t stream) { return launch(kernel, grid, block, stream); }
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void**) { return launch(kernel, config->gridDim, config->blockDim, config->stream); }
-cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
+cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void**, size_t shared, cudaStream_t stream) { return launch(kernel, grid, block, shared, stream); }
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void**, size_t shared, cudaStream_t stream) { return launch(kernel, grid, block, shared, stream); }
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void**) { return launch(kernel, config->gridDim, config->blockDim, config->dynamicSmemBytes, config->stream); }
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int bytes) {
+  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaSuccess;
+  require(bytes <= shared_bytes(), "a kernel asks for no more shared memory than there is");
+  return answer(&gpu().allowed_shared[kernel], bytes);
+}
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   *attributes = {};
   attributes->maxThreadsPerBlock = 1024;
@@ -171,10 +207,10 @@ cudaError_t cudaSetDevice(int device) { return answer(&current_device, device); 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) { *least = 0; return answer(greatest, -5); }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   cudaDeviceProp& is = *properties = {};
-  std::strcpy(is.name, "Hollow A100");
-  is.major = 8;
+  std::strcpy(is.name, is_hopper() ? "Hollow H100" : "Hollow A100");
+  is.major = is_hopper() ? 9 : 8;
   is.totalGlobalMem = device_bytes;
-  is.multiProcessorCount = 108;
+  is.multiProcessorCount = multiprocessors();
   is.warpSize = 32;
   is.maxThreadsPerBlock = is.maxThreadsDim[0] = is.maxThreadsDim[1] = 1024;
   is.maxThreadsDim[2] = 64;
@@ -183,12 +219,12 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   is.maxGridSize[1] = is.maxGridSize[2] = 65535;
   is.regsPerMultiprocessor = is.regsPerBlock = 65536;
   is.sharedMemPerBlock = 48 << 10;
-  is.sharedMemPerBlockOptin = is.sharedMemPerMultiprocessor = 163 << 10;
+  is.sharedMemPerBlockOptin = is.sharedMemPerMultiprocessor = shared_bytes();
   return cudaSuccess;
 }
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  const std::map<cudaDeviceAttr, int> known{{cudaDevAttrMaxSharedMemoryPerBlockOptin, 163 << 10}, {cudaDevAttrMaxSharedMemoryPerMultiprocessor, 164 << 10},
-                                            {cudaDevAttrMultiProcessorCount, 108}, {cudaDevAttrComputeCapabilityMajor, 8}, {cudaDevAttrMaxGridDimX, 0x7fffffff}};
+  const std::map<cudaDeviceAttr, int> known{{cudaDevAttrMaxSharedMemoryPerBlockOptin, shared_bytes()}, {cudaDevAttrMaxSharedMemoryPerMultiprocessor, shared_bytes() + 1024},
+                                            {cudaDevAttrMultiProcessorCount, multiprocessors()}, {cudaDevAttrComputeCapabilityMajor, is_hopper() ? 9 : 8}, {cudaDevAttrMaxGridDimX, 0x7fffffff}};
   return answer(value, known.contains(attribute) ? known.at(attribute) : 0);
 }
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned*, int* active) { *active = device == current_device; return CUDA_SUCCESS; }
@@ -196,7 +232,7 @@ CUresult cuCtxGetCurrent(CUcontext* context) { *context = reinterpret_cast<CUcon
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) {
   const std::scoped_lock lock(gpu().mutex);
-  if (gpu().used + bytes > static_cast<size_t>(number_in("HOLLOW_GPU_FREE_MIB", 80 << 10)) << 20U) return cudaErrorMemoryAllocation;
+  if (bytes + 1024 > free_bytes()) return cudaErrorMemoryAllocation;
   *memory = gpu().addresses + std::exchange(gpu().used, gpu().used + ((bytes / 512 + 2) * 512));
   gpu().allocations[static_cast<std::byte*>(*memory)] = bytes;
   return wait_for_device("allocate");
@@ -206,7 +242,7 @@ cudaError_t cudaFree(void* memory) {
   gpu().allocations.erase(static_cast<std::byte*>(memory));
   return wait_for_device("free");
 }
-cudaError_t cudaMemGetInfo(size_t* free, size_t* total) { *free = 0; return answer(total, device_bytes); }
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) { *free = free_bytes(); return answer(total, device_bytes); }
 cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
   const std::scoped_lock lock(gpu().mutex);
   *memory = std::aligned_alloc(512, (bytes / 512 + 1) * 512);
@@ -231,12 +267,12 @@ cudaError_t cudaMemcpyAsync(void* into, const void* from, size_t bytes, cudaMemc
 }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) { return answer(stream, new CUstream_st); }
-cudaError_t cudaStreamSynchronize(cudaStream_t) { return wait_for_device("synchronize"); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return await(stream == nullptr ? Clock{} : stream->clock, "synchronize"); }
 cudaError_t cudaDeviceSynchronize() { return wait_for_device("synchronize"); }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return answer(event, new CUevent_st); }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { delete event; return cudaSuccess; }
-cudaError_t cudaEventQuery(cudaEvent_t) { return cudaSuccess; }
-cudaError_t cudaEventSynchronize(cudaEvent_t) { return wait_for_device("await an event"); }
+cudaError_t cudaEventQuery(cudaEvent_t event) { return is_done(event->clock) ? cudaSuccess : cudaErrorNotReady; }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return await(event->clock, "await an event"); }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) { return cudaEventRecordWithFlags(event, stream, 0); }
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
   const std::scoped_lock lock(gpu().mutex);
@@ -265,8 +301,11 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
   return answer(status, stream != nullptr && stream->capture != 0 ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone);
 }
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id, cudaGraph_t*,
-                                     const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id, cudaGraph_t*, const cudaGraphNode_t**,
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData**,
+#endif
+                                     size_t*) {
   answer(id, stream == nullptr ? 0 : stream->capture);
   return cudaStreamIsCapturing(stream, status);
 }

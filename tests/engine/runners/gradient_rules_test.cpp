@@ -120,8 +120,13 @@ class Pass {
     }
     UnitCall call{.unit = unit,
                   .phase = phase,
-                  .batch = {batch_.ids.data(), batch_.labels.data(), batch_.positions.data(), batch_.bounds.data(),
-                            std::ssize(batch_.bounds) - 1, batch_.row_keys.data(), &batch_.gradient_scale, &loss_sum},
+                  .batch = {batch_.ids.data(),
+                            batch_.labels.data(),
+                            batch_.positions.data(),
+                            {},
+                            batch_.row_keys.data(),
+                            &batch_.gradient_scale,
+                            &loss_sum},
                   .parameters = parameters_};
     for (std::size_t index = 0; index < region_count; ++index) {
       const auto region = static_cast<Region>(index);

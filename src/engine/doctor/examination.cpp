@@ -1,4 +1,4 @@
-#include "engine/cuda/examination.hpp"
+#include "engine/doctor/examination.hpp"
 
 #include <sys/utsname.h>
 #include <torch/headeronly/version.h>
@@ -21,8 +21,6 @@ namespace {
 
 constexpr std::string_view failed = "FAILED";
 constexpr std::array checked_dtypes{DType::f32, DType::bf16, DType::f16};
-
-std::string line(std::string_view topic, std::string_view text) { return fmt::format("{:<12}{}\n", topic, text); }
 
 /// Small whole numbers on the device, which every order of summation adds exactly.
 class Numbers {
@@ -144,27 +142,31 @@ void add_findings(Examination& examination, Session& session, const std::string&
 
 }  // namespace
 
+std::string report_line(std::string_view topic, std::string_view text) {
+  return fmt::format("{:<12}{}\n", topic, text);
+}
+
 std::string describe_machine(const CudaSurvey& survey) {
   utsname system{};
   ::uname(&system);
-  std::string text = line("zerotrain", fmt::format("{}, built {} CUDA by GCC {}", ZT_VERSION,
-                                                   survey.built_with_cuda ? "with" : "without", __VERSION__));
-  text += line("LibTorch", TORCH_VERSION);
+  std::string text = report_line("zerotrain", fmt::format("{}, built {} CUDA by GCC {}", ZT_VERSION,
+                                                          survey.built_with_cuda ? "with" : "without", __VERSION__));
+  text += report_line("LibTorch", TORCH_VERSION);
   if (survey.built_with_cuda) {
     const std::string driver =
         survey.driver_version.empty() ? "no driver" : "driver for up to " + survey.driver_version;
-    text += line("CUDA", fmt::format("{}, {}, NCCL {}", survey.runtime_version, driver, nccl_version()));
+    text += report_line("CUDA", fmt::format("{}, {}, NCCL {}", survey.runtime_version, driver, nccl_version()));
   }
-  text += line("system", fmt::format("{} {} on {}", system.sysname, system.release, system.machine));
-  text += line("CPU", fmt::format("{} usable cores, {}, {} of memory", usable_cores(), cpu_instruction_sets().front(),
-                                  format_bytes(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE))));
+  text += report_line("system", fmt::format("{} {} on {}", system.sysname, system.release, system.machine));
+  text += report_line("CPU", fmt::format("{} usable cores, {}, {} of memory", usable_cores(), chosen_instruction_set(),
+                                         format_bytes(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE))));
   for (std::size_t index = 0; index < survey.gpus.size(); ++index) {
     const Gpu& gpu = survey.gpus[index];
-    text += line(fmt::format("GPU {}", index),
-                 fmt::format("{}, {}, compute capability {}.{}", gpu.name, format_bytes(gpu.memory_bytes),
-                             gpu.compute_capability / 10, gpu.compute_capability % 10));
+    text += report_line(fmt::format("GPU {}", index),
+                        fmt::format("{}, {}, compute capability {}.{}", gpu.name, format_bytes(gpu.memory_bytes),
+                                    gpu.compute_capability / 10, gpu.compute_capability % 10));
   }
-  if (survey.gpus.empty()) text += line("GPU", survey.gpu_present ? "present, but not usable" : "none");
+  if (survey.gpus.empty()) text += report_line("GPU", survey.gpu_present ? "present, but not usable" : "none");
   return text;
 }
 
@@ -178,13 +180,13 @@ Examination examine(Session& session, bool cuda) {
   // A node's ranks share its processor, so one of them checks that.
   std::string kernels;
   if (cuda || place.local_rank == 0) {
-    kernels =
-        line("kernels", where + ": largest error against ATen, as a share of the tolerance") + kernel_table(*device);
+    kernels = report_line("kernels", where + ": largest error against ATen, as a share of the tolerance") +
+              kernel_table(*device);
   }
   add_findings(examination, session, kernels);
   if (cuda) {
     add_findings(examination, session,
-                 line("graphs", replays_graphs(*device) ? "ok" : fmt::format("{} on {}", failed, where)));
+                 report_line("graphs", replays_graphs(*device) ? "ok" : fmt::format("{} on {}", failed, where)));
   }
 
   std::vector<int> world(place.world_size);
@@ -196,7 +198,7 @@ Examination examine(Session& session, bool cuda) {
   const std::string passed = fmt::format("ok: a round trip of each collective on {}{}",
                                          counted(place.world_size, "rank"), cuda ? ", over NCCL" : "");
   add_findings(examination, session,
-               line("transfers", wrong.empty() ? passed : fmt::format("{} on {}: {}", failed, where, wrong)));
+               report_line("transfers", wrong.empty() ? passed : fmt::format("{} on {}: {}", failed, where, wrong)));
   return examination;
 }
 

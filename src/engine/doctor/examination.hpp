@@ -10,6 +10,8 @@
 
 namespace zt {
 
+std::string report_line(std::string_view topic, std::string_view text);
+
 /// The versions, the processor and the GPUs, a line each.
 std::string describe_machine(const CudaSurvey& survey);
 

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "engine/job.hpp"
+
+namespace zt {
+
+/// The job on its own ranks, with its layout, dtype and switches, but a tiny model of its family, a random start, and
+/// made-up rows that are packed if its own are. It takes a few steps, in each of which the update is in proportion to
+/// the gradient.
+Job shrink_job(const Job& real);
+
+/// What `small` should come to: the same steps by one CPU process, in fp32, with LibTorch's own ops under autograd.
+Job plain_job(const Job& small);
+
+}  // namespace zt

@@ -1,0 +1,49 @@
+#include "engine/rank_devices.hpp"
+
+#include <algorithm>
+
+#include "engine/cuda/cuda_device.hpp"
+#include "engine/cuda/kernel_check.hpp"
+#include "engine/executor.hpp"
+#include "support/machine.hpp"
+
+namespace zt {
+namespace {
+
+std::unique_ptr<Device> open_device(const Job& job, const RankEnvironment& rank) {
+  const Config& config = job.config;
+  if (!job.cuda()) {
+    return make_cpu_device(config.run.threads > 0 ? config.run.threads
+                                                  : std::max(1, usable_cores() / rank.ranks_on_machine));
+  }
+  auto device =
+      make_cuda_device(rank.local_rank, {config.run.deterministic, config.compile == CompileMode::reduce_overhead});
+  require_sound_kernels(*device, config.precision.dtype, /*eager=*/config.compile == CompileMode::off);
+  // Only now, since the check holds fp32 to its own precision.
+  if (config.precision.tf32 && config.precision.dtype == DType::f32) allow_tf32();
+  return device;
+}
+
+}  // namespace
+
+void compare_ranks(const Job& job, Session& session) {
+  Config shared = job.config;
+  // Nodes may differ in size.
+  shared.launch.nproc_per_node = session.world_size();
+  shared.run.threads = 0;
+  session.compare({{"zerotrain version", ZT_VERSION},
+                   {"config", to_toml(shared)},
+                   {"kind of device", job.cuda() ? "cuda" : "cpu"},
+                   {"model's config.json", job.model.config_json},
+                   {"training data", job.data.train->fingerprint()},
+                   {"validation data", job.data.validation ? job.data.validation->fingerprint() : "none"}});
+}
+
+RankDevices open_rank_devices(const Job& job, Session& session) {
+  RankDevices opened{open_device(job, session.environment())};
+  const std::optional<int> gpu = job.cuda() ? std::optional(opened.device->address().index) : std::nullopt;
+  opened.communicator = session.connect(teams_of(job.plan, session.rank()), gpu);
+  return opened;
+}
+
+}  // namespace zt
