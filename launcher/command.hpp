@@ -10,6 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "support/error.hpp"
+
 namespace zt {
 
 struct Flag {
@@ -22,6 +24,7 @@ struct Flag {
   bool required = false;
   bool repeats = false;
   std::vector<std::string> choices;
+  bool hidden = false;  ///< From the help.
 };
 
 inline bool is_positional(const Flag& flag) { return !flag.name.starts_with('-'); }
@@ -30,6 +33,7 @@ inline bool is_positional(const Flag& flag) { return !flag.name.starts_with('-')
 struct Arguments {
   std::map<std::string, std::vector<std::string>> values;  ///< By Flag::name.
   std::vector<std::string> words;                          ///< The whole command line, with the program.
+  Problems unknown;  ///< Words that are no flag, for a command that `reports_unknown`.
 
   [[nodiscard]] bool has(const std::string& name) const { return values.contains(name); }
   [[nodiscard]] std::vector<std::string> all(const std::string& name) const {
@@ -53,6 +57,7 @@ struct Command {
   std::vector<Flag> flags;
   /// Returns the exit status. An InputError exits 2, and any other exception 1.
   std::function<int(const Arguments&)> run;
+  bool reports_unknown = false;  ///< It refuses unknown words itself, so that it can tell other nodes first.
 };
 
 /// Training first, then the named commands.

@@ -90,7 +90,8 @@ std::string complete_config(Settings& settings, const Family& family) {
   settings.record("dtype", dtype_name);
   settings.record("torch_dtype", dtype_name);
   // These describe the folder that the model came from.
-  for (const char* key : {"_name_or_path", "auto_map", "transformers_version", "transformers.js_config"}) {
+  for (const char* key :
+       {"_name_or_path", "auto_map", "transformers_version", "transformers_weights", "transformers.js_config"}) {
     settings.disinherit(key);
   }
   return settings.json();

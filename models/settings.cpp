@@ -6,6 +6,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
+#include "config/field.hpp"
 #include "support/text.hpp"
 #include "support/wording.hpp"
 
@@ -19,15 +20,10 @@ bool is_opened(const std::string& key) { return key == "rope_parameters" || key 
 
 constexpr std::size_t longest_shown_bytes = 60;
 
-std::string as_text(const Json& value, int indent = -1) {
-  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
-}
-
-std::optional<std::int64_t> as_whole(const Json& value) {
-  if (!value.is_number()) return std::nullopt;
-  const auto number = value.get<double>();
-  if (std::abs(number) > 0x1p53 || number != std::floor(number)) return std::nullopt;
-  return static_cast<std::int64_t>(number);
+/// A value as the config's other tables read theirs, where "64" is a number. Transformers reads no text so.
+Datum scalar(const Json& value, bool is_inline) {
+  return value.is_structured() || (value.is_string() && !is_inline) ? Datum{}
+                                                                    : parse_json_datum(format_json(value), "");
 }
 
 bool is_among(const Json& value, const std::vector<std::string>& allowed) {
@@ -64,7 +60,7 @@ void Settings::insert(const std::string& key, const Json& value, const std::stri
     entries_[key] = std::make_unique<Entry>(Entry{value, key, inline_key});
   } else {
     problems_.add(inline_key.empty() ? file_ : config_.origin("model." + key),
-                  fmt::format("{} = {} must be a table", key, abridged(as_text(value), longest_shown_bytes)));
+                  fmt::format("{} = {} must be a table", key, abridged(format_json(value), longest_shown_bytes)));
   }
 }
 
@@ -113,7 +109,7 @@ void Settings::reject(const std::string& key, const Json& fallback, const std::s
 
 std::int64_t Settings::size(const std::string& key, std::int64_t fallback, std::int64_t least, std::int64_t most) {
   Json& value = read(key, fallback);
-  const std::optional<std::int64_t> whole = as_whole(value);
+  const std::optional<std::int64_t> whole = schema::as_whole(scalar(value, is_inline(key)));
   if (whole && *whole >= least && *whole <= most) {
     value = *whole;
     return *whole;
@@ -129,7 +125,7 @@ std::optional<std::int64_t> Settings::optional_size(const std::string& key, std:
 
 double Settings::positive(const std::string& key, double fallback) {
   Json& value = read(key, fallback);
-  const double number = value.is_number() ? value.get<double>() : 0;
+  const double number = schema::as_number(scalar(value, is_inline(key))).value_or(0);
   if (number >= std::numeric_limits<float>::min() && number <= std::numeric_limits<float>::max()) {
     // Transformers refuses an integer where it expects a float.
     value = number;
@@ -147,8 +143,11 @@ std::optional<double> Settings::optional_positive(const std::string& key) {
 float Settings::probability(const std::string& key, double fallback) {
   Json& value = read(key, fallback);
   if (value.is_null()) value = 0.0;
-  if (!value.is_number() || value.get<float>() < 0 || value.get<float>() >= 1) {
+  const double number = schema::as_number(scalar(value, is_inline(key))).value_or(-1);
+  if (number < 0 || static_cast<float>(number) >= 1) {
     reject(key, fallback, "at least 0 and below 1");
+  } else {
+    value = number;
   }
   return value.get<float>();
 }
@@ -156,13 +155,22 @@ float Settings::probability(const std::string& key, double fallback) {
 bool Settings::flag(const std::string& key, bool fallback) {
   Json& value = read(key, fallback);
   if (value.is_null()) value = false;
-  if (!value.is_boolean()) reject(key, fallback, "true or false");
+  if (const std::optional<bool> given = schema::as_flag(scalar(value, is_inline(key)))) {
+    value = *given;
+  } else {
+    reject(key, fallback, "true or false");
+  }
   return value.get<bool>();
 }
 
 std::string Settings::choice(const std::string& key, const std::string& fallback,
                              const std::vector<std::string>& allowed) {
   Json& value = read(key, fallback);
+  if (is_inline(key) && value.is_string() && !is_among(value, allowed)) {
+    int chosen = -1;
+    if (schema::one_of(allowed, {}, [&](int index) { chosen = index; }).read(scalar(value, true), {}))
+      value = allowed.at(chosen);
+  }
   if (!is_among(value, allowed)) {
     complain({key}, fmt::format("{} is not supported; the choices are {}", show(key), fmt::join(allowed, ", ")));
     value = fallback;
@@ -187,7 +195,7 @@ std::vector<std::int32_t> Settings::token_ids(const std::string& key, std::optio
   std::vector<std::int32_t> ids;
   // One value iterates as a list of one, and null as an empty list.
   for (const Json& item : value) {
-    const std::optional<std::int64_t> id = as_whole(item);
+    const std::optional<std::int64_t> id = schema::as_whole(scalar(item, is_inline(key)));
     if (id && *id >= 0 && *id < vocab_size) {
       ids.push_back(static_cast<std::int32_t>(*id));
     } else if (!id || is_inline(key)) {
@@ -212,11 +220,11 @@ void Settings::refuse(const std::string& key, const std::string& harmless, const
 }
 
 std::string Settings::value_of(const std::string& key, const std::string& without) const {
-  if (entries_.contains(key)) return as_text(entries_.at(key)->value);
+  if (entries_.contains(key)) return format_json(entries_.at(key)->value);
   Json table;
   for (const std::string& name : keys_under(key)) table[name.substr(key.size() + 1)] = entries_.at(name)->value;
   if (table.is_object()) table.erase(without);
-  return as_text(table);
+  return format_json(table);
 }
 
 bool Settings::is_inline(const std::string& key) const {
@@ -266,7 +274,7 @@ std::string Settings::json() const {
       whole[key] = entry->value;
     }
   }
-  return as_text(whole, 2) + "\n";
+  return format_json(whole, 2) + "\n";
 }
 
 }  // namespace zt

@@ -10,7 +10,7 @@ namespace zt {
 
 void shrink_model(const Model& model, std::int64_t longest_window, ModelConfig& config) {
   constexpr std::int64_t heads = 2;
-  const Json real = Json::parse(model.config_json);
+  const Json real = parse_json(model.config_json, "config.json");
   const auto set = [&](const char* key, const Json& value) {
     if (real.contains(key)) config.keys[key] = value.dump();
   };

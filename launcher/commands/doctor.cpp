@@ -1,11 +1,11 @@
 #include <algorithm>
-#include <cstdio>
 
 #include "engine/doctor/examination.hpp"
 #include "engine/doctor/job_check.hpp"
 #include "launcher/command.hpp"
 #include "launcher/process/launch.hpp"
 #include "support/error.hpp"
+#include "support/printable.hpp"
 
 namespace zt {
 namespace {
@@ -19,15 +19,9 @@ DeviceChoice choice_of(const Arguments& arguments) {
   return word == "cpu" ? DeviceChoice::cpu : DeviceChoice::cuda;
 }
 
-/// Ranks share the output with their launcher.
-void print_now(std::string_view text) {
-  fmt::print("{}", text);
-  std::fflush(stdout);
-}
-
 /// Rank 0 prints what all ranks found.
 int conclude(const Examination& found, Session& session, std::string_view if_sound, std::string_view if_not) {
-  if (session.rank() == 0) print_now(fmt::format("{}{}", found.report, found.sound ? if_sound : ""));
+  if (session.rank() == 0) print_report(fmt::format("{}{}", found.report, found.sound ? if_sound : ""));
   session.barrier();
   if (!found.sound && session.rank() == 0) throw RunError("{}", if_not);
   return exit_finished;
@@ -43,7 +37,7 @@ int check_machine(const Arguments& arguments, Launch launch, const CudaSurvey& s
     const bool cuda = uses_cuda(choice, launch.ranks_per_node, survey);
     if (launch.ranks_per_node == 0) launch.ranks_per_node = cuda ? static_cast<int>(survey.gpus.size()) : 2;
     launch.kind = Launch::Kind::launcher_from_flag;
-    return run_launcher(launch);
+    return run_launcher(launch, [] {});
   }
   return run_rank(launch, [&](Session& session) {
     return conclude(examine(session, uses_cuda(choice, session.environment().local_world_size, survey)), session,
@@ -65,10 +59,7 @@ int check_job(const Arguments& arguments, Launch launch, const CudaSurvey& surve
   Problems deferred;
   apply_config(launch, load_config(request.config, request.world_size, deferred));
   launch.timeout_seconds = std::min(launch.timeout_seconds, timeout_seconds);
-  if (launch.spawns_ranks()) {
-    prepare(launch.ranks_per_node);
-    return run_launcher(launch);
-  }
+  if (launch.spawns_ranks()) return run_launcher(launch, [&] { prepare(launch.ranks_per_node); });
   return run_rank(launch, [&](Session& session) {
     return conclude(examine_job(prepare(session.environment().local_world_size), session), session,
                     "This job trains what one plain process does.\n",
@@ -80,7 +71,7 @@ int check_job(const Arguments& arguments, Launch launch, const CudaSurvey& surve
 int run_doctor(const Arguments& arguments) {
   const Launch launch = decide_launch(arguments);
   const CudaSurvey survey = survey_cuda();
-  if (launch.started_by != "zerotrain" && launch.rank.rank == 0) print_now(describe_machine(survey));
+  if (launch.started_by != "zerotrain" && launch.rank.rank == 0) print_report(describe_machine(survey));
   return (arguments.has("--config") ? check_job : check_machine)(arguments, launch, survey);
 }
 

@@ -2,12 +2,11 @@
 
 #include <fmt/ranges.h>
 
-#include <cerrno>
 #include <charconv>
 #include <cmath>
-#include <cstdio>
 
 #include "checkpoint/checkpoint.hpp"
+#include "engine/disk_space.hpp"
 #include "engine/job.hpp"
 #include "engine/run_start.hpp"
 #include "report/dry_run/report.hpp"
@@ -15,6 +14,7 @@
 #include "support/files.hpp"
 #include "support/log.hpp"
 #include "support/machine.hpp"
+#include "support/printable.hpp"
 #include "support/text.hpp"
 
 namespace zt {
@@ -91,8 +91,9 @@ std::optional<std::string> resume_notice(const Job& job, const std::vector<std::
     for (const Change& change : resume_conflicts(saved, job.config, allowed_changes)) {
       differences.push_back(fmt::format("{} is {} there and {} here", change.key, change.saved, change.now));
     }
+    if (differences.empty()) check_schedule(job, newest, "zerotrain --config " + shell_word(job.config.file));
   } catch (const InputError& error) {
-    return fmt::format("the newest checkpoint cannot be resumed: {}", error.what());
+    return fmt::format("a real run would not resume from the newest checkpoint: {}", error.what());
   }
   if (!differences.empty()) {
     return fmt::format(
@@ -195,9 +196,10 @@ int dry_run(const Job& job, const DryRunOptions& options) {
         fmt::format("the ranks need {} in all, which is more memory than this machine has",
                     format_bytes(largest_host_need(facts.prediction, job.plan.mesh.world_size(), false))));
   }
-  fmt::print("{}", options.json ? dry_run_json(facts) : dry_run_text(facts));
-  // The report comes before the error, where both go to one file.
-  if (std::fflush(stdout) != 0) throw RunError("cannot write the report: {}", describe_errno(errno));
+  if (const auto shortage = disk_shortage(job, options.fresh)) facts.notices.push_back(shortage->text);
+  if (options.json) fmt::print("{}", dry_run_json(facts));
+  // Either comes before the error, where both go to one file.
+  print_report(options.json ? "" : dry_run_text(facts));
   if (peak_bytes > device_bytes) refuse_device(job, peak_bytes, device_bytes, search);
   return exit_finished;
 }

@@ -6,6 +6,7 @@
 
 #include "launcher/command.hpp"
 #include "support/error.hpp"
+#include "support/printable.hpp"
 
 namespace zt {
 namespace {
@@ -45,7 +46,7 @@ int run_generate(const Arguments& arguments) {
   std::size_t shown = 0;
   const auto show = [&](std::string_view text) {
     if (text.size() <= shown) return;
-    fmt::print("{}", text.substr(shown));
+    fmt::print("{}", streams ? printable(text.substr(shown)) : text.substr(shown));
     std::ignore = std::fflush(stdout);
     shown = text.size();
   };

@@ -3,6 +3,7 @@
 #include "support/error.hpp"
 #include "support/files.hpp"
 #include "support/log.hpp"
+#include "support/printable.hpp"
 
 namespace zt {
 namespace {
@@ -11,7 +12,7 @@ int run_import(const Arguments& arguments) {
   constexpr std::int64_t largest_file_bytes = std::int64_t{1} << 20;
   const std::string file = arguments.text("file").value_or("");
   const DeepSpeedImport imported = import_deepspeed(read_text(file, largest_file_bytes), file);
-  fmt::print("{}", imported.toml);
+  print_report(imported.toml);
   if (const std::size_t count = imported.not_carried.size(); count > 0) {
     log_info(fmt::format("{} not carried over:", count == 1 ? "1 key was" : fmt::format("{} keys were", count)));
   }

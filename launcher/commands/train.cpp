@@ -1,25 +1,36 @@
+#include <fmt/ranges.h>
+
 #include "checkpoint/run_folder.hpp"
 #include "engine/cuda/cuda_device.hpp"
+#include "engine/disk_space.hpp"
 #include "engine/job.hpp"
 #include "engine/training.hpp"
 #include "launcher/command.hpp"
 #include "launcher/commands/dry_run.hpp"
 #include "launcher/process/launch.hpp"
+#include "launcher/process/schedulers.hpp"
 #include "launcher/process/signals.hpp"
 #include "report/dry_run/trace.hpp"
+#include "support/log.hpp"
+#include "support/text.hpp"
 
 namespace zt {
 namespace {
 
 /// What must hold on a node before its ranks allocate anything.
-void check_node(const Job& job, const Arguments& arguments, int local_ranks) {
+void check_node(const Job& job, const Arguments& arguments, int local_ranks, int restarts) {
   std::optional<std::int64_t> device_bytes;
   if (job.cuda()) device_bytes = survey_cuda().gpus.front().memory_bytes;
   if (const auto stated = arguments.text("--device-memory")) device_bytes = parse_device_memory(*stated);
   check_fits_this_machine(job, local_ranks, device_bytes);
+  if (const auto shortage = disk_shortage(job, arguments.has("--fresh") && restarts == 0)) {
+    if (shortage->certain) throw InputError("{}", shortage->text);
+    log_warning(shortage->text);
+  }
 }
 
 int run_dry(const Arguments& arguments, JobRequest request) {
+  arguments.unknown.raise_if_any();
   request.data_mode = DataMode::inspect;
   const Job job = prepare_job(request);
   check_output_dir(job.config, arguments.has("--fresh"));
@@ -28,30 +39,53 @@ int run_dry(const Arguments& arguments, JobRequest request) {
                   arguments.text("--device-memory").value_or(""), arguments.has("--fresh"), request.allowed_changes});
 }
 
+TrainingOptions read_options(const Arguments& arguments) {
+  std::vector<std::string> words;
+  for (const std::string& word : arguments.words) words.push_back(shell_word(word));
+  JobNames names = job_names();
+  return {.fresh = arguments.has("--fresh"),
+          .allowed_changes = arguments.all("--allow-change"),
+          .trace = arguments.text("--trace").value_or(""),
+          .command = fmt::format("{}", fmt::join(words, " ")),
+          .job_names = std::move(names.all),
+          .restarted_as = std::move(names.restarted)};
+}
+
 int run_training(const Arguments& arguments) {
-  Launch launch = decide_launch(arguments);
+  Launch launch;
+  try {
+    launch = decide_launch(arguments);
+  } catch (const InputError&) {
+    arguments.unknown.raise_if_any();  // A misspelt flag is the likelier cause.
+    throw;
+  }
   JobRequest request{
       .config = {*arguments.text("--config"), arguments.all("--set"), arguments.all("--unset"), launch.nodes},
       .world_size = launch.world_size(),
       .allowed_changes = arguments.all("--allow-change"),
       .data_mode = DataMode::check};
-  TrainingOptions options{arguments.has("--fresh"), request.allowed_changes, arguments.text("--trace").value_or("")};
   if (arguments.has("--dry-run")) return run_dry(arguments, request);
-  if (arguments.has("--json"))
-    throw InputError("--json: it formats a dry-run's report; add --dry-run, or read metrics.jsonl");
-
+  TrainingOptions options = read_options(arguments);
   if (launch.rank.rank == 0 && launch.started_by != "zerotrain") acknowledge_stop_signals();
 
-  // Only the launch settings are needed yet. Any problem comes up again below, with those of the model and the data.
-  Problems deferred;
-  const Config config = load_config(request.config, request.world_size, deferred);
-  if (!options.trace.empty() && launch.rank.rank == 0) check_trace_file(options.trace, config.run.output_dir);
-  apply_config(launch, config);
+  try {
+    arguments.unknown.raise_if_any();
+    if (arguments.has("--json"))
+      throw InputError("--json: it formats a dry-run's report; add --dry-run, or read metrics.jsonl");
+    // Only the launch settings are needed yet. Any problem comes up again below, with those of the model and the data.
+    Problems deferred;
+    const Config config = load_config(request.config, request.world_size, deferred);
+    if (!options.trace.empty() && launch.rank.rank == 0) check_trace_file(options.trace, config.run.output_dir);
+    apply_config(launch, config);
+  } catch (const InputError& error) {
+    return refuse_to_start(launch, error);
+  }
   if (launch.spawns_ranks()) {
-    const Job job = prepare_job(request);
-    check_output_dir(job.config, options.fresh);
-    check_node(job, arguments, launch.ranks_per_node);
-    return run_launcher(launch);
+    return run_launcher(launch, [&] {
+      const Job job = prepare_job(request);
+      check_output_dir(job.config, options.fresh);
+      check_node(job, arguments, launch.ranks_per_node, launch.rank.restart_count);
+    });
   }
   return run_rank(launch, [&](Session& session) {
     const RankEnvironment& rank = session.environment();
@@ -60,7 +94,7 @@ int run_training(const Arguments& arguments) {
     request.local_world_size = rank.local_world_size;
     if (!checks_node) request.data_mode = DataMode::read;
     const Job job = prepare_job(request);
-    if (checks_node) check_node(job, arguments, rank.local_world_size);
+    if (checks_node) check_node(job, arguments, rank.local_world_size, rank.restart_count);
     options.check_free_memory = [&](std::int64_t bytes) { check_fits_free_memory(job, rank.rank, bytes); };
     return train(job, session, options);
   });
@@ -96,7 +130,8 @@ Command train_command() {
               "zerotrain --config run.toml --nproc-per-node 4 --set zero.stage=3\n"
               "zerotrain --config run.toml --dry-run --nnodes 16 --nproc-per-node 8 --device-memory 80GiB",
           .flags = std::move(flags),
-          .run = run_training};
+          .run = run_training,
+          .reports_unknown = true};
 }
 
 }  // namespace zt

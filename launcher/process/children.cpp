@@ -62,8 +62,7 @@ std::string describe_end(int wait_status) {
       {SIGSEGV, "SIGSEGV, a crash"},
       {SIGABRT, "SIGABRT, a crash"},
       {SIGILL, "SIGILL, an instruction that this processor lacks"},
-      {SIGBUS, "SIGBUS, as when a mapped file shrinks"},
-      {SIGHUP, "SIGHUP, as when its terminal closes"}};
+      {SIGBUS, "SIGBUS, as when shared memory runs out"}};
   return fmt::format("died: killed by signal {}{}", number,
                      names.contains(number) ? fmt::format(" ({})", names.at(number)) : "");
 }
@@ -123,7 +122,7 @@ void Children::note_end(const Child& child, int wait_status) {
 void Children::note_stall(const Child& child) {
   if (account_) return;
   const std::string name = fmt::format("rank {} on {}", child.rank, host_name());
-  account_ = {Evidence::absence, {exit_failed, child.rank, true, describe_silence(name, "", {timeout_seconds_})}};
+  account_ = {Evidence::absence, {exit_failed, child.rank, true, describe_silence(name, {}, {timeout_seconds_})}};
 }
 
 bool Children::reap() {

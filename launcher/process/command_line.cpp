@@ -129,6 +129,7 @@ Invocation parse_command_line(const std::vector<Command>& commands, const std::v
   Invocation invocation{.command = &command, .arguments = {.words = words}};
   Problems problems;
   check_extras(command, app.remaining(), problems);
+  const std::size_t unknown_words = problems.lines().size();
   for (std::size_t i = 0; i < options.size(); ++i) {
     const Flag& flag = command.flags[i];
     for (const std::string& value : options[i]->results()) {
@@ -139,7 +140,8 @@ Invocation parse_command_line(const std::vector<Command>& commands, const std::v
       problems.add(flag.name, fmt::format("required, but not given; see {} --help", program_of(command)));
     }
   }
-  problems.raise_if_any();
+  if (!command.reports_unknown || problems.lines().size() > unknown_words) problems.raise_if_any();
+  invocation.arguments.unknown = problems;
   return invocation;
 }
 

@@ -56,6 +56,7 @@ std::string example_lines(std::string_view example) {
 std::string help_text(const std::vector<Command>& commands, const Command& command) {
   std::string text = wrap(command.summary + '.', "", "") + '\n' + usage_of(command) + "\nOptions:\n";
   for (const Flag& flag : command.flags) {
+    if (flag.hidden) continue;
     text += entry(spelling_of(flag),
                   flag.choices.empty() ? flag.help : fmt::format("{} ({})", flag.help, fmt::join(flag.choices, ", ")));
   }

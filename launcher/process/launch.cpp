@@ -207,7 +207,7 @@ void become_rank(const Arguments& arguments, const Given& given, Launch& launch)
 }
 
 void become_launcher(const Arguments& arguments, const Given& given, Launch& launch) {
-  const bool follows_slurm = !given.standalone && (given.ranks_per_node || given.nodes);
+  const bool follows_slurm = !given.standalone && !in_interactive_shell() && (given.ranks_per_node || given.nodes);
   const std::optional<SlurmJob> slurm = follows_slurm ? find_slurm_job() : std::nullopt;
   launch.nodes = given.nodes.value_or(slurm ? slurm->nodes : 1);
   launch.node_rank = given.node_rank.value_or(slurm && launch.nodes > 1 ? slurm->node_rank : 0);
@@ -233,6 +233,8 @@ void become_launcher(const Arguments& arguments, const Given& given, Launch& lau
 
 bool read_rank_variables(Launch& launch) {
   if (!environment_variable("RANK") || !environment_variable("WORLD_SIZE")) return false;
+  // Kubeflow sets both for a node that is to run torchrun.
+  if (environment_variable("PET_NNODES") && !environment_variable("LOCAL_RANK")) return false;
   launch.kind = Launch::Kind::rank_from_variables;
   RankEnvironment& rank = launch.rank;
   rank.rank = number_variable("RANK").value_or(0);
@@ -246,44 +248,11 @@ bool read_rank_variables(Launch& launch) {
   return true;
 }
 
-}  // namespace
-
-std::vector<Flag> launch_flags() {
-  using Kind = Flag::Kind;
-  return {
-      {"--nproc-per-node", Kind::text, "N", "Ranks to start on this node: a number, gpu, cpu or auto"},
-      {"--nnodes", Kind::text, "N", "Nodes in the job; run the command once on each"},
-      {"--node-rank", Kind::integer, "I", "This node's number, from 0"},
-      {"--master-addr", Kind::text, "HOST", "Node 0's name or address"},
-      {"--master-port", Kind::integer, "PORT", "The port on node 0; 29500 by default, or a free one for one node"},
-      {.name = "--rdzv-backend",
-       .value_name = "NAME",
-       .help = "With c10d, nodes are numbered on arrival",
-       .choices = {"static", "c10d"}},
-      {"--rdzv-endpoint", Kind::text, "HOST[:PORT]", "Where the nodes meet; it must be one of them"},
-      {"--rdzv-id", Kind::text, "ID", "The job's name; a node with another one is turned away"},
-      {"--standalone", Kind::toggle, "", "One node, even inside a larger SLURM job"},
-      {"--max-restarts", Kind::integer, "N",
-       "After a failure, restart all ranks from the last checkpoint, up to N times"},
-  };
-}
-
-Launch decide_launch(const Arguments& arguments) {
-  Launch launch{.words = arguments.words};
-  // A requeued SLURM job runs its command again, --fresh and all.
-  launch.rank.restart_count = number_variable("SLURM_RESTART_COUNT").value_or(0);
-  const bool dry_run = arguments.has("--dry-run");
-  if (!dry_run && read_rank_variables(launch)) {
-    // Our own ranks inherit their launcher's flags, which it has already obeyed.
-    const Arguments own = launch.started_by == "zerotrain" ? Arguments{} : arguments;
-    become_rank(own, read_flags(own), launch);
-    return launch;
-  }
-
+void decide_without_rank_variables(const Arguments& arguments, Launch& launch) {
   const Given given = read_flags(arguments);
   launch.kind = given.ranks_per_node ? Launch::Kind::launcher_from_flag : Launch::Kind::launcher_from_file;
   launch.ranks_per_node = given.ranks_per_node.value_or(0);
-  if (dry_run) {
+  if (arguments.has("--dry-run")) {
     launch.nodes = given.nodes.value_or(1);
   } else if (const auto task = given.ranks_per_node ? std::nullopt : find_scheduler_task()) {
     launch.kind = Launch::Kind::rank_from_scheduler;
@@ -296,6 +265,32 @@ Launch decide_launch(const Arguments& arguments) {
   } else {
     become_launcher(arguments, given, launch);
   }
+}
+
+}  // namespace
+
+Launch decide_launch(const Arguments& arguments) {
+  Launch launch{.words = arguments.words};
+  // A requeued SLURM job runs its command again, --fresh and all.
+  launch.rank.restart_count = number_variable("SLURM_RESTART_COUNT").value_or(0);
+  Arguments own;
+  if (!arguments.has("--dry-run") && read_rank_variables(launch)) {
+    // A rank inherits its launcher's variables, and from ours the flags too. The launcher has already obeyed them.
+    if (launch.started_by != "zerotrain") own = arguments;
+    become_rank(own, read_flags(own), launch);
+  } else {
+    std::vector<std::string> used;
+    own = with_variables(arguments, used);
+    const std::string variables = fmt::format("as torchrun does, the launcher reads {}", fmt::join(used, " "));
+    if (!used.empty()) launch.notices.push_back(variables);
+    try {
+      decide_without_rank_variables(own, launch);
+    } catch (const InputError& error) {
+      throw InputError("{}{}", error.what(), used.empty() ? "" : "\n" + variables);
+    }
+  }
+  launch.meeting_seconds = meeting_seconds(own);
+  std::ranges::move(idle_flag_notices(own), std::back_inserter(launch.notices));
   return launch;
 }
 

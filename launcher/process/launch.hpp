@@ -6,8 +6,7 @@
 //   ... read the config ...
 //   apply_config(launch, config);
 //   if (!launch.spawns_ranks()) return run_rank(launch, train);
-//   ... check the model and the data ...
-//   return run_launcher(launch);
+//   return run_launcher(launch, check);
 
 #include <cstdint>
 #include <functional>
@@ -15,14 +14,11 @@
 #include <vector>
 
 #include "comm/session.hpp"
-#include "launcher/command.hpp"
+#include "launcher/process/launch_flags.hpp"
 
 namespace zt {
 
 struct Config;
-
-/// torchrun's flags.
-std::vector<Flag> launch_flags();
 
 struct Launch {
   enum class Kind : std::uint8_t {
@@ -43,6 +39,7 @@ struct Launch {
   std::string job_id;
 
   double timeout_seconds = 600;
+  std::optional<double> meeting_seconds;  ///< In place of the timeout, while the others have yet to arrive.
   int threads_per_rank = 0;
   std::vector<std::string> notices;  ///< About flags without effect; run_launcher and run_rank print them.
   std::vector<std::string> words;    ///< The command line, which ranks get too.
@@ -56,19 +53,23 @@ struct Launch {
   }
 };
 
-/// Reads the launch flags and the environment; a conflict is an InputError. With --dry-run, only the flags count.
+/// Reads the launch flags and the environment; a conflict is an InputError. With --dry-run, only the flags
+/// count, and the variables that stand for them.
 Launch decide_launch(const Arguments& arguments);
 
 /// Takes launch.nproc_per_node, unless a flag or the environment decided, the timeout and the thread count.
 void apply_config(Launch& launch, const Config& config);
 
-/// Says how the job is launched, meets the other nodes, and starts, watches and restarts this node's ranks, each a
-/// new run of this program. Prints a failure's first cause once, and returns the exit status.
-int run_launcher(const Launch& launch);
+/// Meets the other nodes while it runs `check`, whose InputError ends them all. Then it starts, watches and restarts
+/// this node's ranks, each a new run of this program. Prints a failure's first cause once, and returns the exit status.
+int run_launcher(const Launch& launch, const std::function<void()>& check);
 
 /// Meets the other ranks and returns `body`'s status once all have finished. An exception of any rank, a death or a
 /// stall instead ends this process, with one message for the job. Slow checks belong in `body`, where no peer times
 /// out.
 int run_rank(const Launch& launch, const std::function<int(Session&)>& body);
+
+/// For a launcher or a rank that cannot start: tells those who would wait for it, and returns the exit status.
+int refuse_to_start(Launch launch, const InputError& error);
 
 }  // namespace zt

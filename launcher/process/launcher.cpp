@@ -1,11 +1,13 @@
 // A node's launcher: it meets the other nodes, then starts, watches and restarts its ranks in step with theirs.
 
 #include <algorithm>
+#include <random>
 #include <thread>
 
-#include "comm/lifeline.hpp"
 #include "launcher/process/children.hpp"
 #include "launcher/process/launch.hpp"
+#include "launcher/process/meeting.hpp"
+#include "launcher/process/schedulers.hpp"
 #include "launcher/process/signals.hpp"
 #include "support/clock.hpp"
 #include "support/log.hpp"
@@ -20,89 +22,6 @@ constexpr std::chrono::milliseconds poll_interval{10};
 /// After a failure, ranks end by themselves. This is their time to write it to their logs.
 constexpr std::chrono::milliseconds grace{300};
 
-struct Node {
-  int rank = 0;
-  std::optional<Store> store;          ///< None for a single rank.
-  std::unique_ptr<Lifeline> lifeline;  ///< None for a single node.
-};
-
-std::string ranks_of(const Launch& launch, int node_rank) {
-  const int first = node_rank * launch.ranks_per_node;
-  if (launch.ranks_per_node == 1) return fmt::format("rank {}", first);
-  return fmt::format("ranks {}-{}", first, first + launch.ranks_per_node - 1);
-}
-
-/// Opens the store, and learns this node's number.
-void find_store(const Launch& launch, Patience& patience, Node& node) {
-  const Endpoint master{launch.rank.master_address, launch.rank.master_port};
-  Descriptor listener;
-  if (launch.node_rank == 0) listener = listen_on(master);
-  if (launch.node_rank < 0 && is_this_host(master.host)) listener = try_listen(master);
-  const std::string job = "--rdzv-id " + shell_word(launch.job_id);
-  if (listener) {
-    node.store = Store::serve(std::move(listener), patience);
-    node.store->set("zerotrain/job", job, patience);
-    return;
-  }
-  node.store = Store::connect(master.host, master.port, patience);
-  std::optional<std::string> theirs;
-  while (!(theirs = node.store->get("zerotrain/job", patience))) {
-    if (patience.exhausted()) {
-      throw RunError("{}:{} is not a zerotrain launcher's port; start node 0 with --nproc-per-node too", master.host,
-                     master.port);
-    }
-    std::this_thread::sleep_for(poll_interval);
-  }
-  if (theirs != job) {
-    throw InputError(
-        "{}:{} belongs to a job with {}, but this node has {}; give all nodes one id, or take another port",
-        master.host, master.port, *theirs, job);
-  }
-  node.rank = launch.node_rank < 0 ? node.store->increment("zerotrain/arrivals", patience) : launch.node_rank;
-  if (launch.node_rank < 0 && node.rank >= launch.nodes) {
-    throw InputError("{}:{} already has its --nnodes {}; this node is one too many", master.host, master.port,
-                     launch.nodes);
-  }
-}
-
-void compare_nodes(const Launch& launch, Lifeline& lifeline) {
-  const Fields own{host_name(), "zerotrain " ZT_VERSION, fmt::format("--nproc-per-node {}", launch.ranks_per_node),
-                   fmt::format("--max-restarts {}", launch.max_restarts)};
-  const Fields all = lifeline.gather(pack(own));
-  const Fields first = unpack(all.at(0));
-  for (std::size_t node = 1; node < all.size(); ++node) {
-    const Fields other = unpack(all[node]);
-    for (std::size_t i = 1; i < own.size(); ++i) {
-      if (first.at(i) == other.at(i)) continue;
-      throw InputError("the nodes differ: node 0 on {} has {}, but node {} on {} has {}; start all alike", first[0],
-                       first[i], node, other[0], other[i]);
-    }
-  }
-}
-
-Node meet_nodes(const Launch& launch) {
-  Node node;
-  if (launch.world_size() == 1) return node;
-  Patience patience(launch.timeout_seconds, stop_signalled);
-  if (launch.nodes > 1) {
-    log_info(fmt::format("waiting for {} nodes to meet at {}:{}", launch.nodes, launch.rank.master_address,
-                         launch.rank.master_port));
-  }
-  find_store(launch, patience, node);
-  if (launch.nodes == 1 || !node.store) return node;
-  node.lifeline = std::make_unique<Lifeline>(
-      *node.store,
-      LifelineOptions{.index = node.rank,
-                      .size = launch.nodes,
-                      .noun = "node",
-                      .name = fmt::format("node {} ({}) on {}", node.rank, ranks_of(launch, node.rank), host_name()),
-                      .one_host = is_loopback(launch.rank.master_address),
-                      .timeout_seconds = launch.timeout_seconds},
-      patience);
-  compare_nodes(launch, *node.lifeline);
-  return node;
-}
-
 /// OpenMP and MKL read these once, as they load. Left alone, each rank would start a thread for every core.
 Variables thread_variables(const Launch& launch) {
   const int cores = usable_cores();
@@ -114,8 +33,10 @@ Variables thread_variables(const Launch& launch) {
   return variables;
 }
 
-void spawn_ranks(const Launch& launch, const Node& node, int restarts, Children& children) {
+void spawn_ranks(const Launch& launch, const Node& node, const std::string& job, int restarts, Children& children) {
   Variables variables = thread_variables(launch);
+  variables[job_variable] = job;
+  variables["HF_HUB_OFFLINE"] = "1";  // This process has fetched what could be fetched.
   variables.insert({{"WORLD_SIZE", std::to_string(launch.world_size())},
                     {"LOCAL_WORLD_SIZE", std::to_string(launch.ranks_per_node)},
                     {"GROUP_RANK", std::to_string(node.rank)},
@@ -178,10 +99,12 @@ Outcome agree(Outcome own, Lifeline& lifeline) {
 }
 
 int supervise(const Launch& launch, const Node& node) {
+  std::random_device entropy;
+  const std::string job = fmt::format("{:08x}{:08x}", entropy(), entropy());
   for (int restarts = 0;; ++restarts) {
     Children children(launch.timeout_seconds);
     set_second_interrupt(SecondInterrupt::is_noted);
-    spawn_ranks(launch, node, restarts, children);
+    spawn_ranks(launch, node, job, restarts, children);
     watch(children, node.lifeline.get(), std::to_string(restarts));
     children.kill_all();
     set_second_interrupt(SecondInterrupt::exits);
@@ -200,17 +123,19 @@ int supervise(const Launch& launch, const Node& node) {
 
 }  // namespace
 
-int run_launcher(const Launch& launch) {
+int run_launcher(const Launch& launch, const std::function<void()>& check) {
   for (const std::string& notice : launch.notices) log_notice(notice);
   raise_descriptor_limit();
   Node node;
   try {
-    node = meet_nodes(launch);
+    node = meet_nodes(launch, check);
   } catch (const RunError& error) {
     const auto* const told = dynamic_cast<const JobFailed*>(&error);
     const int own_status = stop_signalled() ? exit_stopped : exit_failed;
     const int status = told != nullptr ? told->failure.status : own_status;
-    log_error(status == exit_stopped ? "stopped before all nodes had met; nothing was started" : error.what());
+    const std::string_view cause =
+        status == exit_stopped ? "stopped before all nodes had met; nothing was started" : error.what();
+    if (!cause.empty()) log_error(cause);
     return status;
   }
   const char* const why =

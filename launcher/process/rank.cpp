@@ -14,6 +14,7 @@
 #include "support/files.hpp"
 #include "support/json.hpp"
 #include "support/log.hpp"
+#include "support/printable.hpp"
 #include "support/text.hpp"
 
 namespace zt {
@@ -24,9 +25,10 @@ void write_error_file(const std::string& path, const Failure& failure, int rank)
   const auto now =
       std::chrono::duration_cast<std::chrono::seconds>(std::chrono::system_clock::now().time_since_epoch());
   try {
-    write_atomically(path, fmt::format(R"({{"message": {{"message": {0}, "extraInfo": )"
-                                       R"({{"py_callstack": {0}, "timestamp": "{1}"}}}}}})",
-                                       json_string(failure.message), now.count() + (failure.rank == rank ? 0 : 1)));
+    write_atomically(
+        path, fmt::format(R"({{"message": {{"message": {0}, "extraInfo": )"
+                          R"({{"py_callstack": {0}, "timestamp": "{1}"}}}}}})",
+                          json_string(printable(failure.message)), now.count() + (failure.rank == rank ? 0 : 1)));
   } catch (const std::exception& error) {
     log_error(error.what());
   }
@@ -81,7 +83,31 @@ void say_how_launched(const Launch& launch) {
                        launch.started_by.empty() ? "" : ", under " + launch.started_by));
 }
 
+SessionOptions session_options(const Launch& launch) {
+  return {launch.timeout_seconds, stop_signalled, [&](const Failure& failure) { end_process(launch, failure, true); },
+          launch.meeting_seconds};
+}
+
 }  // namespace
+
+int refuse_to_start(Launch launch, const InputError& error) {
+  launch.notices.clear();
+  if (!launch.is_rank()) return run_launcher(launch, [&] { throw error; });
+  launch.meeting_seconds = 0;  // Only those that are starting too are waited for.
+  const Failure own{exit_bad_input, launch.rank.rank, false, error.what()};
+  SessionOptions options = session_options(launch);
+  options.on_failure = [&](const Failure& first) {
+    const bool all_know = first.status == exit_bad_input;
+    end_process(launch, all_know ? first : own, all_know);
+  };
+  std::optional<Session> session;
+  try {
+    session.emplace(launch.rank, options);
+  } catch (const std::exception&) {
+    end_process(launch, own, false);
+  }
+  session->fail(error);
+}
 
 int run_rank(const Launch& launch, const std::function<int(Session&)>& body) {
   say_how_launched(launch);
@@ -89,8 +115,7 @@ int run_rank(const Launch& launch, const std::function<int(Session&)>& body) {
   if (launch.started_by == "torchrun" || launch.started_by == "mpirun") end_with_parent(launch);
   std::optional<Session> session;
   try {
-    session.emplace(launch.rank, SessionOptions{launch.timeout_seconds, stop_signalled,
-                                                [&](const Failure& failure) { end_process(launch, failure, true); }});
+    session.emplace(launch.rank, session_options(launch));
   } catch (const InputError& error) {
     end_process(launch, {exit_bad_input, launch.rank.rank, false, error.what()}, false);
   } catch (const std::exception& error) {

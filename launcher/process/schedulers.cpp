@@ -1,6 +1,9 @@
 #include "launcher/process/schedulers.hpp"
 
+#include <unistd.h>
+
 #include <charconv>
+#include <fstream>
 #include <initializer_list>
 #include <limits>
 
@@ -58,6 +61,32 @@ std::optional<int> number_variable(const char* name, int least) {
   return whole_number(name, *text, least, std::numeric_limits<int>::max());
 }
 
+bool in_interactive_shell() {
+  if (!environment_variable("SLURM_PTY_PORT")) return false;
+  // Jobs that are submitted from such a shell inherit the variable, but their tasks have no terminal.
+  const std::optional<int> task = number_variable("SLURM_TASK_PID");
+  return !task || (*task != getpid() && std::ifstream("/dev/tty").is_open());
+}
+
+JobNames job_names() {
+  JobNames names;
+  if (const auto own = environment_variable(job_variable)) {
+    names.all.push_back("zerotrain " + *own);
+  } else if (environment_variable("TORCHELASTIC_RESTART_COUNT")) {
+    // The id is often "none", or the same for all of a user's jobs. Each agent has a folder of its own, though.
+    const std::string file = environment_variable("TORCHELASTIC_ERROR_FILE").value_or("");
+    const std::size_t attempt = file.rfind("/attempt_");
+    names.all.push_back(fmt::format("torchrun {} {}", environment_variable("TORCHELASTIC_RUN_ID").value_or(""),
+                                    attempt == std::string::npos ? "" : file.substr(0, attempt)));
+  }
+  names.restarted = names.all;
+  if (first_variable({"SLURM_JOB_ID", "SLURM_JOBID", "SLURM_RESTART_COUNT"})) {
+    names.all.push_back("slurm " + first_variable({"SLURM_JOB_ID", "SLURM_JOBID"}).value_or(""));
+    if (number_variable("SLURM_RESTART_COUNT") > 0) names.restarted = names.all;
+  }
+  return names;
+}
+
 std::optional<SchedulerTask> find_scheduler_task() {
   // Inside a SLURM job, mpirun's processes inherit SLURM's variables from its daemons, so MPI's come first.
   if (environment_variable("OMPI_COMM_WORLD_SIZE")) {
@@ -68,7 +97,7 @@ std::optional<SchedulerTask> find_scheduler_task() {
     return task_from("mpirun", number_variable("PMI_RANK"), number_variable("PMI_SIZE"),
                      number_variable("MPI_LOCALRANKID"), number_variable("MPI_LOCALNRANKS"));
   }
-  if (!is_srun_task()) return std::nullopt;
+  if (!is_srun_task() || in_interactive_shell()) return std::nullopt;
   const std::optional<int> tasks = first_number({"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS"});
   const bool one_node = first_number({"SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES"}) == 1;
   return task_from("srun", number_variable("SLURM_PROCID"), tasks, number_variable("SLURM_LOCALID"),

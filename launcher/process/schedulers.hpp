@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace zt {
 
@@ -13,6 +14,19 @@ int whole_number(std::string_view where, std::string_view text, int least, int m
 
 /// The same for a variable, if it is set.
 std::optional<int> number_variable(const char* name, int least = 0);
+
+/// Whether this process was started from the shell of `srun --pty`, whose variables describe that shell.
+bool in_interactive_shell();
+
+/// What those who may start this job again call it. The names stay the same over restarts.
+struct JobNames {
+  std::vector<std::string> all;
+  std::vector<std::string> restarted;  ///< Less SLURM's, unless it has requeued: its job may run several commands.
+};
+JobNames job_names();
+
+/// Our launcher's name for its job, in its ranks' environment.
+inline constexpr const char* job_variable = "ZEROTRAIN_JOB";
 
 /// One of several processes that a scheduler started.
 struct SchedulerTask {

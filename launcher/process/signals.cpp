@@ -1,5 +1,6 @@
 #include "launcher/process/signals.hpp"
 
+#include <semaphore.h>
 #include <unistd.h>
 
 #include <array>
@@ -7,13 +8,15 @@
 #include <cerrno>
 #include <cstring>
 #include <ctime>
+#include <thread>
 
 #include "support/log.hpp"
+#include "support/unfinished.hpp"
 
 namespace zt {
 namespace {
 
-constexpr std::array numbers{SIGINT, SIGTERM, SIGUSR1};
+constexpr std::array numbers{SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU};
 /// Wrappers such as timeout(1) signal their child and then its whole group. That is one request, not two.
 constexpr std::int64_t echo_nanoseconds = 10'000'000;
 
@@ -23,6 +26,8 @@ std::atomic<bool> twice = false;
 std::atomic<std::int64_t> first_interrupt_at = 0;
 std::atomic<SecondInterrupt> second_interrupt = SecondInterrupt::exits;
 std::atomic<const char*> acknowledgement = nullptr;
+std::atomic<int> ending_signal = 0;
+sem_t ending;
 
 void acknowledge() {
   const char* const text = acknowledgement.exchange(nullptr);
@@ -48,6 +53,19 @@ void mask_stop_signals(int how) {
   pthread_sigmask(how, &signals, nullptr);
 }
 
+/// One that is ignored stays so, but for training, which only nohup keeps from saving at a signal.
+void handle_stop_signals(void (*handler)(int)) {
+  struct sigaction action{};
+  action.sa_handler = handler;
+  action.sa_flags = SA_RESTART;
+  for (const int number : numbers) {
+    struct sigaction before{};
+    sigaction(number, nullptr, &before);
+    if (before.sa_handler != SIG_IGN || (handler == on_signal && number != SIGHUP)) sigaction(number, &action, nullptr);
+  }
+  mask_stop_signals(SIG_UNBLOCK);
+}
+
 void hold_back(int /*argc*/, char** /*argv*/, char** /*environment*/) { mask_stop_signals(SIG_BLOCK); }
 
 // The dynamic loader calls this before any library's initialisers.
@@ -62,13 +80,7 @@ sigset_t stop_signals() {
   return signals;
 }
 
-void catch_stop_signals() {
-  struct sigaction action{};
-  action.sa_handler = on_signal;
-  action.sa_flags = SA_RESTART;
-  for (const int number : numbers) sigaction(number, &action, nullptr);
-  mask_stop_signals(SIG_UNBLOCK);
-}
+void catch_stop_signals() { handle_stop_signals(on_signal); }
 
 void acknowledge_stop_signals() {
   // On a terminal it first clears the live view away, as a log line does.
@@ -77,7 +89,20 @@ void acknowledge_stop_signals() {
   if (stop) acknowledge();
 }
 
-void release_stop_signals() { mask_stop_signals(SIG_UNBLOCK); }
+void release_stop_signals() {
+  sem_init(&ending, 0, 0);
+  std::thread([] {
+    while (sem_wait(&ending) != 0) {
+    }
+    Unfinished::abandon_all();
+    std::signal(ending_signal, SIG_DFL);
+    kill(getpid(), ending_signal);
+  }).detach();
+  handle_stop_signals([](int number) {
+    ending_signal = number;
+    sem_post(&ending);
+  });
+}
 
 void set_second_interrupt(SecondInterrupt action) { second_interrupt = action; }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// SIGINT, SIGTERM and SIGUSR1 ask a training job to save and stop. They are held back from before the shared
+// Stop signals ask a training job to save and stop. They are held back from before the shared
 // libraries initialise, which takes a second, until main has chosen to catch or to release them.
 
 #include <csignal>
@@ -14,7 +14,7 @@ inline constexpr int exit_interrupted = 130;
 void catch_stop_signals();
 /// The first of them is answered at once on stderr, because a step can take minutes.
 void acknowledge_stop_signals();
-/// They end the process, as usual.
+/// They end the process, as usual, once what is Unfinished has been removed.
 void release_stop_signals();
 
 enum class SecondInterrupt : std::uint8_t {

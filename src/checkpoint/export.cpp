@@ -1,15 +1,21 @@
 #include "checkpoint/export.hpp"
 
 #include <fcntl.h>
+#include <fmt/ranges.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdio>
 
+#include "checkpoint/export_record.hpp"
+#include "checkpoint/finite.hpp"
 #include "checkpoint/model_files.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "support/folders.hpp"
 #include "support/log.hpp"
+#include "support/unfinished.hpp"
 
 namespace zt {
 namespace {
@@ -98,6 +104,10 @@ struct Exporter {
       } else {
         checkpoint.read(tensor.name, StateKind::weights, range, into);
       }
+      if (!all_finite(into)) {
+        throw InputError("{}: in {}, {} is not finite; export an earlier step{}", checkpoint.folder().string(),
+                         name_of(dtype), tensor.name, dtype == DType::f16 ? ", or with --dtype bf16" : "");
+      }
       file.write(std::span<const std::byte>(stored).first(into.bytes()));
     }
   }
@@ -162,37 +172,61 @@ struct Exporter {
   /// Fills a hidden folder and hands it to `publish`. Whatever has that hidden name afterwards is removed.
   void stage(const fs::path& partial, const std::function<void()>& fill, const std::function<void()>& publish) const {
     remove_tree(partial);
-    try {
-      make_folders(partial);
-      fill();
-      const ExportRecord record{checkpoint.state().step, std::string(name_of(options.dtype)),
-                                checkpoint.manifest().checksum, names_in(partial)};
-      write_durably(partial / export_record_name, format_export_record(record));
-      sync_folder(partial);
-      publish();
-      sync_folder(partial.parent_path());
-    } catch (...) {
-      remove_tree(partial);
-      throw;
-    }
-    remove_tree(partial);
+    const Unfinished unfinished(partial);
+    make_folders(partial);
+    fill();
+    write_export_record(partial, {checkpoint.state().step, std::string(name_of(options.dtype)),
+                                  checkpoint.manifest().checksum, names_in(partial), checksums_in(partial)});
+    sync_folder(partial);
+    publish();
+    sync_folder(partial.parent_path());
   }
 };
 
-/// Whether a folder holds nothing but what an export put there.
-bool is_only_an_export(const fs::path& folder) {
-  const auto record = read_export_record(folder);
-  return record && !fs::is_symlink(folder) && std::ranges::all_of(names_in(folder), [&](const std::string& name) {
-           return name == export_record_name || std::ranges::find(record->names, name) != record->names.end();
-         });
+/// For an export whose record has no checksums. Its config.json has no transformers_version either.
+bool differ_only_in_version(const fs::path& earlier, const fs::path& newer) {
+  std::string text = read_bytes(newer, manifest_limit_bytes);
+  if (const std::size_t line = text.find("  \"transformers_version\""); line != std::string::npos) {
+    text.erase(line, text.find('\n', line) + 1 - line);
+  }
+  return text == read_bytes(earlier, manifest_limit_bytes);
+}
+
+/// Copies a user's edits from the earlier export into the new one, where the new one has nothing new to say in that
+/// file. Returns what else the user has put there.
+std::vector<std::string> carry_edits(const fs::path& earlier, const fs::path& partial) {
+  const std::optional<ExportRecord> was = read_export_record(earlier);
+  if (!was || fs::is_symlink(earlier)) return {"files"};
+  const Checksums written = read_export_record(partial).value_or(ExportRecord{}).checksums;
+  const auto of = [](const Checksums& all, const std::string& name) {
+    return all.contains(name) ? all.at(name) : "none";
+  };
+  std::vector<std::string> others;
+  for (const auto& [name, checksum] : checksums_in(earlier)) {
+    if (checksum == of(was->checksums, name) || checksum == of(written, name)) continue;
+    const bool weights = name.ends_with(".safetensors");
+    if (was->checksums.empty() && std::ranges::count(was->names, name) > 0) {
+      if (weights || (name == "config.json" && differ_only_in_version(earlier / name, partial / name))) continue;
+    }
+    if (!weights && !checksum.empty() && written.contains(name) && of(was->checksums, name) == written.at(name)) {
+      write_durably(partial / name, read_bytes(earlier / name, manifest_limit_bytes));
+      log_notice(fmt::format("{} has been edited, and stays as it is", (earlier / name).string()));
+    } else {
+      others.push_back(name);
+    }
+  }
+  return others;
 }
 
 /// Puts `partial` in the place of `target`. An earlier export may be left under the name of `partial`.
 void replace_export(const fs::path& partial, const fs::path& target) {
-  if (is_present(target) && !is_only_an_export(target)) {
+  constexpr std::size_t most_named = 5;
+  if (auto others = is_present(target) ? carry_edits(target, partial) : std::vector<std::string>{}; !others.empty()) {
     const fs::path aside = unused_path(target.string() + "-earlier");
     move_path(target, aside);
-    log_notice(fmt::format("{} held files that no export wrote, so it is now {}", target.string(), aside.string()));
+    others.resize(std::min(others.size(), most_named));
+    log_notice(fmt::format("{} held {} that no export wrote, so it is now {}", target.string(), fmt::join(others, ", "),
+                           aside.string()));
   }
   if (!is_present(target)) {
     move_path(partial, target);
@@ -231,8 +265,15 @@ fs::path check_export_target(const fs::path& to) {
 
 void export_model(const Checkpoint& checkpoint, const fs::path& to, const ExportOptions& options) {
   const fs::path target = check_export_target(to);
-  const fs::path partial =
-      target.parent_path() / fmt::format(".{}.{}{}", target.filename().string(), ::getpid(), partial_suffix);
+  // The names are fixed, so that the next export clears away a killed one. The lock tells that from a live one.
+  const fs::path hidden = target.parent_path() / ("." + target.filename().string());
+  make_folders(hidden.parent_path());
+  const File lock(hidden.string() + ".lock" + std::string(partial_suffix), File::Mode::append);
+  if (::flock(lock.descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    throw InputError("{}: another process is exporting to it; wait for that, or name another folder", to.string());
+  }
+  const Unfinished unlocks(lock.path());
+  const fs::path partial = hidden.string() + ".model" + std::string(partial_suffix);
   const Exporter exporter{checkpoint, options};
   const auto fill = [&] {
     exporter.write_model(partial);

@@ -12,4 +12,8 @@ namespace zt {
 /// If `folder` is a snapshot in the cache, the command that downloads the rest of its model.
 std::optional<std::string> command_to_complete(const fs::path& folder);
 
+/// If `folder` is a snapshot that lacks a tokenizer or a chat template, and the hub has not said that the model has
+/// none: a notice of that.
+std::optional<std::string> notice_if_incomplete(const fs::path& folder);
+
 }  // namespace zt

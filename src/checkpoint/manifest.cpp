@@ -153,7 +153,7 @@ SavedTensor parse_tensor(const Reader& read, const Json& json) {
 }
 
 /// The version comes before the checksum, because a later format is free to change everything else.
-std::string check_envelope(const Reader& read, std::string_view text, const Json& json) {
+void check_envelope(const Reader& read, const Json& json, bool intact) {
   if (read.text(json, "format") != format_name) read.refuse("it is not a zerotrain checkpoint's manifest");
   const std::int64_t version = read.count(json, "version");
   if (version > checkpoint_version) {
@@ -161,16 +161,15 @@ std::string check_envelope(const Reader& read, std::string_view text, const Json
         "{}: it has checkpoint format version {}, and zerotrain {} reads up to version {}; use a newer zerotrain",
         read.where, version, ZT_VERSION, checkpoint_version);
   }
-  const std::size_t second_line = text.find('\n') + 1;
-  std::string checksum = checksum_of(std::as_bytes(std::span(text.substr(second_line))));
-  if (text.substr(0, second_line) != checksum_line(checksum)) read.refuse("it does not match its own checksum");
-  return checksum;
+  if (!intact) read.refuse("it does not match its own checksum");
 }
 
 Manifest parse_fields(const Reader& read, std::string_view text) {
-  const Json json = parse_json(text, read.where);
-  Manifest manifest;
-  manifest.checksum = check_envelope(read, text, json);
+  const std::size_t second_line = text.find('\n') + 1;
+  Manifest manifest{.checksum = checksum_of(std::as_bytes(std::span(text.substr(second_line))))};
+  const bool intact = text.substr(0, second_line) == checksum_line(manifest.checksum);
+  const Json json = parse_json(text, read.where, intact ? manifest_limit_bytes : json_values_limit);
+  check_envelope(read, json, intact);
   manifest.state = parse_state(read, read.member(json, "state", &Json::is_object));
   manifest.run = parse_run(read, read.member(json, "run", &Json::is_object));
   for (const Json& shard : read.member(json, "shards", &Json::is_array)) {

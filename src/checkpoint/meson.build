@@ -4,6 +4,8 @@ checkpoint_sources = checkpoint_parser_sources + files(
   'background.cpp',
   'checkpoint.cpp',
   'export.cpp',
+  'export_record.cpp',
+  'finite.cpp',
   'hub.cpp',
   'model_files.cpp',
   'model_folder.cpp',
@@ -17,7 +19,7 @@ checkpoint_dep = declare_dependency(
     'checkpoint',
     checkpoint_sources,
     dependencies: checkpoint_uses,
-    cpp_args: '-fopenmp-simd',  # For the one loop that merges LoRA factors.
+    cpp_args: '-fopenmp-simd',  # For the loops over whole tensors.
     override_options: cold_code,
   ),
   dependencies: checkpoint_uses,

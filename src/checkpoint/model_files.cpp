@@ -11,7 +11,6 @@ namespace zt {
 namespace {
 
 constexpr std::int64_t small_file_limit_bytes = std::int64_t{256} << 20U;
-constexpr int export_record_version = 1;
 constexpr const char* generation_name = "generation_config.json";
 constexpr const char* templates_folder = "additional_chat_templates";
 constexpr std::array special_id_keys{"bos_token_id", "eos_token_id", "pad_token_id"};
@@ -28,7 +27,7 @@ constexpr std::string_view plain_tokenizer_config = R"({
 }
 )";
 
-std::string pretty(const Json& json) { return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"; }
+std::string pretty(const Json& json) { return format_json(json, 2) + "\n"; }
 
 Json parse_object(std::string_view text, std::string_view where) {
   Json json = parse_json(text, where);
@@ -162,6 +161,9 @@ Files model_files(const fs::path& run_dir, const RunDescription& run, DType dtyp
   // Transformers 5 reads the first key, and Transformers 4 the second.
   config["dtype"] = torch_name_of(dtype);
   config["torch_dtype"] = torch_name_of(dtype);
+  // Without a version, Transformers takes any large tokenizer for a faulty one of Mistral's, and advises other ids.
+  config["transformers_version"] = "5.0.0";
+  config.erase("transformers_weights");
   files["config.json"] = pretty(config);
   files[generation_name] = generation_config(config, files, run.end_tokens);
   if (!run.chat_template.empty()) {
@@ -233,33 +235,6 @@ std::string safetensors_index(const std::map<std::string, std::vector<StoredTens
   }
   index["metadata"]["total_size"] = total_bytes;
   return pretty(index);
-}
-
-std::string format_export_record(const ExportRecord& record) {
-  Json json = Json::object();
-  json["version"] = export_record_version;
-  json["step"] = record.step;
-  json["dtype"] = record.dtype;
-  json["checkpoint"] = record.checkpoint;
-  json["names"] = record.names;
-  return pretty(json);
-}
-
-std::optional<ExportRecord> read_export_record(const fs::path& folder) {
-  Json json;
-  try {
-    json = read_json(folder / export_record_name, small_file_limit_bytes);
-  } catch (const InputError&) {
-    return std::nullopt;
-  }
-  const auto step = json_count(json_member(json, "step"));
-  const Json* names = json_member(json, "names");
-  if (json_count(json_member(json, "version")) != export_record_version || !step || names == nullptr)
-    return std::nullopt;
-  ExportRecord record{*step, json_text(json_member(json, "dtype")).value_or(""),
-                      json_text(json_member(json, "checkpoint")).value_or("")};
-  for (const Json& name : *names) record.names.push_back(json_text(&name).value_or(""));
-  return record;
 }
 
 }  // namespace zt

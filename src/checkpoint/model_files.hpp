@@ -42,19 +42,4 @@ std::string adapter_config(const RunDescription& run, const LoraConfig& lora, co
 /// model.safetensors.index.json, from the tensors of each file.
 std::string safetensors_index(const std::map<std::string, std::vector<StoredTensor>>& files);
 
-/// zerotrain.json, which says what an exported folder was made from.
-struct ExportRecord {
-  std::int64_t step = 0;
-  std::string dtype;
-  std::string checkpoint;          ///< Manifest::checksum.
-  std::vector<std::string> names;  ///< What else the export put in the folder.
-};
-
-inline constexpr std::string_view export_record_name = "zerotrain.json";
-
-std::string format_export_record(const ExportRecord& record);
-
-/// Nothing if the folder has no record that this version understands.
-std::optional<ExportRecord> read_export_record(const fs::path& folder);
-
 }  // namespace zt

@@ -6,7 +6,10 @@
 #include <array>
 #include <set>
 
+#include "checkpoint/finite.hpp"
 #include "checkpoint/hub.hpp"
+#include "checkpoint/json_values.hpp"
+#include "checkpoint/manifest.hpp"
 #include "checkpoint/tensor_problems.hpp"
 #include "support/folders.hpp"
 #include "support/text.hpp"
@@ -14,6 +17,7 @@
 namespace zt {
 namespace {
 
+constexpr const char* usual_index = "model.safetensors.index.json";
 constexpr std::string_view head_name = "lm_head.weight";
 /// A model that was saved without its head leaves these out of its names.
 constexpr std::array<std::string_view, 2> base_prefixes{"model.", "transformer."};
@@ -62,8 +66,9 @@ std::string_view block_of(std::string_view name) {
 
 /// Transformers' order of preference, and then any safetensors files that are not an adapter's.
 std::vector<std::string> weight_files(const fs::path& folder) {
-  if (is_present(folder / "model.safetensors")) return {"model.safetensors"};
-  if (const fs::path index = folder / "model.safetensors.index.json"; is_present(index)) {
+  const std::string entry = weights_entry(folder);
+  if (const fs::path index = folder / entry; is_present(index)) {
+    if (entry.ends_with(".safetensors")) return {entry};
     std::vector<std::string> files = read_safetensors_index(index);
     for (const std::string& file : files) {
       if (is_present(folder / file)) continue;
@@ -72,6 +77,11 @@ std::vector<std::string> weight_files(const fs::path& folder) {
                        command ? "fetch it with: " + *command : "copy or download the model again");
     }
     return files;
+  }
+  if (entry != usual_index) {
+    const auto command = command_to_complete(folder);
+    throw InputError("{}: transformers_weights names {}, which is missing; {}", (folder / "config.json").string(),
+                     entry, command ? "fetch it with: " + *command : "copy it there, or remove the key");
   }
   const std::vector<std::string> names = names_in(folder);
   std::vector<std::string> files;
@@ -84,13 +94,32 @@ std::vector<std::string> weight_files(const fs::path& folder) {
 
 }  // namespace
 
+std::string weights_entry(const fs::path& folder) {
+  constexpr std::int64_t config_limit_bytes = std::int64_t{4} << 20U;
+  const fs::path path = folder / "config.json";
+  const Json config = is_present(path) ? read_json(path, config_limit_bytes) : Json();
+  const Json* named = json_member(config, "transformers_weights");
+  if (named == nullptr || named->is_null())
+    return is_present(folder / "model.safetensors") ? "model.safetensors" : usual_index;
+  const fs::path entry = fs::path(json_text(named).value_or("")).lexically_normal();
+  if (!ends_with_any(entry.native(), {".safetensors", ".safetensors.index.json"}) || entry.is_absolute() ||
+      *entry.begin() == "..") {
+    throw InputError(
+        "{}: transformers_weights must name a .safetensors file in the folder, or an index of such; mend or remove the "
+        "key",
+        path.string());
+  }
+  return entry;
+}
+
 ModelFolder::ModelFolder(const fs::path& folder) : folder_(folder) {
   for (const std::string& file : weight_files(folder)) {
+    const FileStamp stamp(folder / file);
     for (const StoredTensor& tensor : read_safetensors_header(folder / file)) {
-      const auto [entry, is_new] = entries_.try_emplace(tensor.name, Entry{tensor, folder / file});
+      const auto [entry, is_new] = entries_.try_emplace(tensor.name, Entry{tensor, stamp});
       if (!is_new) {
         throw InputError("{}: {} is in both {} and {}; keep only one model's files in the folder", folder.string(),
-                         tensor.name, entry->second.file.filename().string(), file);
+                         tensor.name, entry->second.file.path.filename().string(), file);
       }
     }
   }
@@ -187,6 +216,19 @@ std::vector<std::string> ModelFolder::check(const Parameters& parameters, const 
   return notices;
 }
 
+std::string ModelFolder::fingerprint() const {
+  constexpr std::int64_t sample_bytes = 256;
+  std::vector<std::byte> samples;
+  for (const auto& [name, entry] : entries_) {
+    const Range bytes = entry.tensor.bytes;
+    const std::int64_t count = std::min(bytes.size(), sample_bytes);
+    samples.resize(samples.size() + count);
+    File(entry.file.path, File::Mode::read)
+        .read_at(bytes.begin + ((bytes.size() - count) / 2), std::span(samples).last(count));
+  }
+  return checksum_of(samples);
+}
+
 bool ModelFolder::holds(const std::string& name, StateKind kind) const {
   return kind == StateKind::weights && find(name) != nullptr;
 }
@@ -199,8 +241,14 @@ void ModelFolder::read(const std::string& name, StateKind kind, Range elements, 
     throw InputError("{}: it lacks elements {} to {} of {} as floats; check that config.json describes these weights",
                      folder_.string(), elements.begin, elements.end, name);
   }
-  const File file(entry->file, File::Mode::read);
+  const File file(entry->file.path, File::Mode::read);
   read_elements(file, entry->tensor.bytes.begin + (elements.begin * size_of(*dtype)), *dtype, into);
+  entry->file.require_unchanged();
+  if (!all_finite(into)) {
+    throw InputError(
+        "{}: in {}, tensor {} is not finite; {}", file.path().string(), name_of(into.dtype), name,
+        into.dtype == DType::f16 ? "use bf16, or other weights" : "use other weights, or download these again");
+  }
 }
 
 }  // namespace zt

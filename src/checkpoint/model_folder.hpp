@@ -11,12 +11,17 @@
 #include "config/config.hpp"
 #include "graph/parameter.hpp"
 #include "support/error.hpp"
+#include "support/file_stamp.hpp"
 
 namespace zt {
 
 /// The folder, with a config.json in it, that a path or a hub id names. A hub id is looked up in the Hugging Face
 /// cache; if it is absent, this runs `hf download`, or else throws an InputError that gives that command.
 fs::path locate_model(const std::string& from);
+
+/// The file that Transformers opens for a folder's weights, or an index of such files: the one that config.json names
+/// as transformers_weights, or else the usual one. It need not exist.
+std::string weights_entry(const fs::path& folder);
 
 /// The weights in a folder's one or many safetensors files.
 class ModelFolder final : public TensorSource {
@@ -27,13 +32,16 @@ class ModelFolder final : public TensorSource {
   /// Reports missing, mis-shaped and unexpected tensors by name, and returns notices. Adapters are not expected.
   std::vector<std::string> check(const Parameters& parameters, const ModelConfig& model, Problems& problems) const;
 
+  /// From a few bytes of each tensor.
+  [[nodiscard]] std::string fingerprint() const;
+
   [[nodiscard]] bool holds(const std::string& name, StateKind kind) const override;
   void read(const std::string& name, StateKind kind, Range elements, Elements into) const override;
 
  private:
   struct Entry {
     StoredTensor tensor;
-    fs::path file;
+    FileStamp file;
   };
 
   [[nodiscard]] const Entry* find(const std::string& name) const;

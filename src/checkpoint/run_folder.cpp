@@ -33,6 +33,14 @@ fs::path private_folder(const fs::path& folder) { return folder / ".zerotrain"; 
 /// It exists once a run has begun here, and so tells our config.toml from someone else's.
 fs::path marker(const fs::path& folder) { return private_folder(folder) / "version"; }
 
+/// A line for each name of the jobs that have trained this run.
+fs::path job_file(const fs::path& folder) { return private_folder(folder) / "jobs"; }
+
+std::string job_lines(const fs::path& folder) {
+  constexpr std::int64_t limit_bytes = 64 << 20;
+  return is_present(job_file(folder)) ? read_bytes(job_file(folder), limit_bytes) : "";
+}
+
 bool holds_something(const fs::path& path) { return is_folder(path) ? !names_in(path).empty() : is_present(path); }
 
 bool lies_within(const fs::path& path, const fs::path& folder) {
@@ -111,8 +119,8 @@ void set_aside(const fs::path& folder, std::span<const char* const> names, std::
     if (is_present(folder / name)) move_path(folder / name, aside / name);
   }
   // With these it can be resumed and exported from its new place.
-  for (const char* name : {"inherited", "version"}) {
-    if (is_present(private_folder(folder) / name))
+  for (const char* name : {"inherited", "version", "jobs", "config.toml"}) {
+    if (names.size() == run_outputs.size() && is_present(private_folder(folder) / name))
       move_path(private_folder(folder) / name, private_folder(aside) / name);
   }
   log_notice(fmt::format("moved {} to {}", what, aside.string()));
@@ -151,13 +159,19 @@ void check_output_dir(const Config& config, bool fresh) {
   }
 }
 
+bool was_begun_by(const fs::path& folder, const std::vector<std::string>& job_names) {
+  const std::string lines = '\n' + job_lines(folder);
+  return std::ranges::any_of(
+      job_names, [&](const std::string& name) { return lines.find('\n' + name + '\n') != std::string::npos; });
+}
+
 RunFolder::RunFolder(const Config& config, bool fresh, Peers peers)
     : folder_(config.run.output_dir), fresh_(fresh), peers_(std::move(peers)) {
   attempt_ = agree(peers_, [&] {
     if (peers_.rank != 0) return std::string();
     check_output_dir(config, fresh);
     lock_ = take_lock(folder_);
-    remove_leftovers(private_folder(folder_), ".");
+    remove_leftovers(private_folder(folder_), "");
     std::random_device entropy;
     std::string attempt = fmt::format("{:08x}{:08x}", entropy(), entropy());
     write_durably(probe_path(folder_, attempt), "");
@@ -180,9 +194,15 @@ RunFolder::RunFolder(const Config& config, bool fresh, Peers peers)
   if (!resumes_ && !config.checkpoint.from.empty()) start_ = open_checkpoint(config.checkpoint.from, peers_);
 }
 
-void RunFolder::begin(const RunDescription& run) {
+void RunFolder::begin(const RunDescription& run, const std::vector<std::string>& job_names) {
+  std::string own;
+  for (const std::string& name : job_names) own += name + '\n';
+  std::vector<std::string> all = peers_.all_gather(own);
+  all.erase(std::ranges::unique(all).begin(), all.end());
   agree(peers_, [&] {
-    if (peers_.rank == 0) tidy(run);
+    if (peers_.rank != 0) return std::string();
+    tidy(run);
+    write_atomically(job_file(folder_), fmt::format("{}{}", job_lines(folder_), fmt::join(all, "")));
     return std::string();
   });
 }
@@ -195,13 +215,20 @@ void RunFolder::tidy(const RunDescription& run) const {
   remove_leftovers(folder_ / "checkpoints", ".step-");
 
   const bool same_config = has_content(folder_ / "config.toml", run.config_toml);
+  // A copy tells what we wrote from what a user has made of it since.
+  const fs::path copy = private_folder(folder_) / "config.toml";
+  const auto config_is_ours = [&] {
+    constexpr std::int64_t limit_bytes = 64 << 20;
+    if (resumes_ && start_ && has_content(folder_ / "config.toml", start_->run().config_toml)) return true;
+    return is_present(copy) && has_content(folder_ / "config.toml", read_bytes(copy, limit_bytes));
+  };
   std::error_code no_metrics;
   const bool has_metrics = fs::file_size(folder_ / "metrics.jsonl", no_metrics) > 0 && !no_metrics;
   if (fresh_) {
     set_aside(folder_, run_outputs, "the earlier run");
   } else if (!resumes_ && !same_config && has_metrics) {
     set_aside(folder_, run_outputs, "an earlier run, which had another config and no checkpoint,");
-  } else if (!same_config && !is_present(marker(folder_))) {
+  } else if (!same_config && !config_is_ours()) {
     set_aside(folder_, std::array{"config.toml"}, "the config.toml that was there");
   }
 
@@ -216,8 +243,9 @@ void RunFolder::tidy(const RunDescription& run) const {
   }
 
   if (!is_present(marker(folder_))) write_durably(marker(folder_), "1\n");
-  if (!has_content(folder_ / "config.toml", run.config_toml))
-    write_atomically(folder_ / "config.toml", run.config_toml);
+  for (const fs::path& path : {copy, folder_ / "config.toml"}) {
+    if (!has_content(path, run.config_toml)) write_atomically(path, run.config_toml);
+  }
   keep_inherited_files(folder_, inherited);
   make_folders(folder_ / "logs");
 }

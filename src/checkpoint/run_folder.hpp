@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "checkpoint/checkpoint.hpp"
 #include "config/config.hpp"
@@ -14,6 +15,9 @@ namespace zt {
 /// Throws an InputError if a job could not use output_dir: it holds someone else's files, or a trained model whose
 /// checkpoints are gone, or --fresh would move the job's own input. It changes nothing, so it suits a dry-run.
 void check_output_dir(const Config& config, bool fresh);
+
+/// Whether a job of one of these names has trained the run in `folder`.
+bool was_begun_by(const fs::path& folder, const std::vector<std::string>& job_names);
 
 /// All ranks make one together, and call `begin` together. Each InputError is thrown on every rank alike.
 class RunFolder {
@@ -31,7 +35,7 @@ class RunFolder {
 
   /// Readies the folder for training: carries out --fresh, sets damaged checkpoints aside, clears what a killed job
   /// left, writes config.toml, keeps a copy of the tokenizer's files, and makes logs/. Open logs only after this.
-  void begin(const RunDescription& run);
+  void begin(const RunDescription& run, const std::vector<std::string>& job_names = {});
 
  private:
   void tidy(const RunDescription& run) const;

@@ -1,6 +1,7 @@
 // A save happens in checkpoints/.step-N.ATTEMPT.partial/, a name that no other job can have used:
 //   1. Each rank writes and syncs new/rank-R.safetensors, and then puts a receipt beside new/.
-//   2. With all receipts, rank 0 writes new/manifest.json and renames new/ to checkpoints/step-N.
+//   2. With all receipts, and once the state is confirmed, rank 0 writes new/manifest.json and renames new/ to
+//   checkpoints/step-N.
 //   3. Rank 0 moves the checkpoints that it retires into the hidden folder, and removes it. That ends every rank's
 //   wait.
 
@@ -16,6 +17,7 @@
 
 #include "checkpoint/background.hpp"
 #include "checkpoint/checkpoint.hpp"
+#include "checkpoint/finite.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "support/clock.hpp"
 #include "support/folders.hpp"
@@ -101,13 +103,14 @@ class Saver::Work {
 
   void save(const RunState& state, const FillPiece& fill) {
     if (!begin(state)) return;
+    confirmed_ = false;
     page_toucher_.cancel();
     if (!snapshot_) snapshot_ = std::make_unique<Pages>(layout_.bytes);
     fill_image({0, layout_.bytes}, snapshot_->bytes(), fill);
     pause_seconds_ = seconds_since(started_);
     in_background([this] {
       for (std::int64_t start = 0; start < layout_.bytes; start += checksum_block_bytes) {
-        write_block(snapshot_->bytes().subspan(start, block_at(start).size()));
+        write_block(start, snapshot_->bytes().subspan(start, block_at(start).size()));
       }
       finish();
     });
@@ -119,7 +122,7 @@ class Saver::Work {
     for (std::int64_t start = 0; start < layout_.bytes; start += checksum_block_bytes) {
       const std::span<std::byte> bytes = block_->bytes().first(block_at(start).size());
       fill_image(block_at(start), bytes, fill);
-      in_background([this, bytes] { write_block(bytes); });
+      in_background([this, start, bytes] { write_block(start, bytes); });
       writer_.wait(options_.while_waiting);
     }
     in_background([this] { finish(); });
@@ -132,7 +135,10 @@ class Saver::Work {
     return false;
   }
 
+  void confirm() { confirmed_ = true; }
+
   void wait() {
+    confirm();
     writer_.wait(options_.while_waiting);
     report();
   }
@@ -157,11 +163,8 @@ class Saver::Work {
     return true;
   }
 
-  /// Fills `into` with a range of the file's bytes.
-  void fill_image(Range range, std::span<std::byte> into, const FillPiece& fill) const {
-    if (const Range part = overlap(range, {0, std::ssize(layout_.header)}); !part.empty()) {
-      std::memcpy(into.data(), layout_.header.data() + part.begin, part.size());
-    }
+  /// Calls `visit` as a FillPiece for what lies in `image`, which holds a range of the file's bytes.
+  void for_each_piece(Range range, std::span<std::byte> image, const FillPiece& visit) const {
     auto place = std::ranges::partition_point(
         layout_.places, [&](const ShardLayout::Place& earlier) { return earlier.bytes.end <= range.begin; });
     for (; place != layout_.places.end() && place->bytes.begin < range.end; ++place) {
@@ -169,8 +172,23 @@ class Saver::Work {
       const DType dtype = options_.pieces[place->piece].dtype;
       const Range within{(part.begin - place->bytes.begin) / size_of(dtype),
                          (part.end - place->bytes.begin) / size_of(dtype)};
-      fill(place->piece, within, {into.data() + (part.begin - range.begin), dtype, within.size()});
+      visit(place->piece, within, {image.data() + (part.begin - range.begin), dtype, within.size()});
     }
+  }
+
+  void require_finite(const Piece& piece, Elements values) const {
+    const DType dtype = piece.kind == StateKind::weights ? options_.run.dtype : piece.dtype;
+    if (all_finite(values.data, values.dtype, values.count, dtype)) return;
+    throw RunError("in {}, the {} of {} are not finite, so the run has diverged; {}", name_of(dtype),
+                   piece.kind == StateKind::weights ? "weights" : "moments", piece.name, advice_on_divergence);
+  }
+
+  /// Fills `into` with a range of the file's bytes.
+  void fill_image(Range range, std::span<std::byte> into, const FillPiece& fill) const {
+    if (const Range part = overlap(range, {0, std::ssize(layout_.header)}); !part.empty()) {
+      std::memcpy(into.data(), layout_.header.data() + part.begin, part.size());
+    }
+    for_each_piece(range, into, fill);
   }
 
   void in_background(std::function<void()> task) {
@@ -188,8 +206,11 @@ class Saver::Work {
     });
   }
 
-  void write_block(std::span<const std::byte> bytes) {
+  void write_block(std::int64_t start, std::span<std::byte> bytes) {
     writer_.throw_if_cancelled();
+    for_each_piece(block_at(start), bytes, [this](std::size_t piece, Range, Elements values) {
+      require_finite(options_.pieces[piece], values);
+    });
     if (!file_) {
       make_folders(staging_ / "new");
       file_ = std::make_unique<File>(shard_path(), File::Mode::create);
@@ -248,6 +269,7 @@ class Saver::Work {
     for (const ShardFile& shard : manifest.shards) total_bytes_ += shard.bytes;
     write_durably(staging_ / "new" / "manifest.json", format_manifest(manifest));
     sync_folder(staging_ / "new");
+    writer_.sleep_until([this] { return confirmed_.load(); });
     move_path(staging_ / "new", checkpoint_folder(options_.run_dir, state_.step));
     sync_folder(staging_.parent_path());
     sync_folder(options_.run_dir);
@@ -282,6 +304,7 @@ class Saver::Work {
   std::unique_ptr<Pages> snapshot_;
   std::unique_ptr<Pages> block_;
   std::optional<std::int64_t> saved_step_;
+  std::atomic<bool> confirmed_ = true;
 
   // The save that is under way. While writer_ runs, only its task touches these.
   RunState state_;
@@ -303,6 +326,7 @@ Saver::~Saver() = default;
 void Saver::prepare() { work_->prepare(); }
 void Saver::save(const RunState& state, const FillPiece& fill) { work_->save(state, fill); }
 void Saver::save_and_wait(const RunState& state, const FillPiece& fill) { work_->save_and_wait(state, fill); }
+void Saver::confirm() { work_->confirm(); }
 bool Saver::poll() { return work_->poll(); }
 void Saver::wait() { work_->wait(); }
 

@@ -32,6 +32,10 @@ struct SaverOptions {
 using FillPiece = std::function<void(std::size_t piece, Range within, Elements into)>;
 
 /// All ranks must save the same steps. One thread uses it. A failure to write is a RunError, on the rank that failed.
+///
+/// Only a good state becomes a checkpoint, and so only a good one retires another. The Saver sees to it that every
+/// number is finite, the weights also in the run's dtype. The caller vouches that the weights have given a finite
+/// loss: by `confirm`, or by any later call that waits.
 class Saver {
  public:
   explicit Saver(SaverOptions options);
@@ -46,6 +50,8 @@ class Saver {
   /// Waits for the previous save, fills the snapshot, and returns while it is written. Every rank waits for the
   /// slowest here, so that none waits for it in a collective.
   void save(const RunState& state, const FillPiece& fill);
+  /// Lets the save that is under way become whole.
+  void confirm();
   /// For the last step or a stop: returns once the checkpoint is whole. It needs no snapshot, and so no memory.
   /// If this Saver has saved that step already, it only waits.
   void save_and_wait(const RunState& state, const FillPiece& fill);

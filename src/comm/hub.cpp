@@ -14,6 +14,24 @@ namespace zt {
 namespace {
 
 constexpr std::size_t hello_limit_bytes = 4096;
+/// A member says hello as it connects, and tries again if it is dropped. Others must not use up the descriptors.
+constexpr double hello_limit_seconds = 2;
+constexpr std::size_t most_strangers = 64;
+/// How long a member's refusal to start is held back for those that are just starting.
+constexpr double latecomer_seconds = 10;
+
+struct Stranger {
+  Channel channel;
+  double arrived_at = 0;
+};
+
+std::string words_for(const Activity& activity) {
+  constexpr std::array names{"starting", "loading", "connecting", "training", "validating", "saving", "finishing"};
+  if (activity.phase == RankPhase::starting) return "";
+  const std::string doing = fmt::format(" while {}", names.at(static_cast<std::size_t>(activity.phase)));
+  if (activity.step == 0 || !activity.timed()) return doing;
+  return fmt::format("{} (step {}, instruction {})", doing, activity.step, activity.instruction);
+}
 
 struct Member {
   std::optional<Channel> channel;
@@ -22,9 +40,7 @@ struct Member {
   double heard_at = 0;
   double advanced_at = 0;
 
-  RankPhase phase = RankPhase::starting;
-  std::int64_t step = 0;
-  std::int64_t instruction = 0;
+  Activity activity;
   std::int64_t advances = 0;
   bool awaits_transfer = false;
   TransferProgress transfers;
@@ -33,15 +49,6 @@ struct Member {
   bool left = false;
 
   [[nodiscard]] bool waits() const { return awaits_transfer || contribution.has_value() || left; }
-  [[nodiscard]] bool timed() const {
-    return phase == RankPhase::connecting || phase == RankPhase::training || phase == RankPhase::validating;
-  }
-  [[nodiscard]] std::string activity() const {
-    constexpr std::array names{"starting", "loading", "connecting", "training", "validating", "saving", "finishing"};
-    if (phase == RankPhase::starting) return "";
-    const std::string doing = fmt::format(" while {}", names.at(static_cast<std::size_t>(phase)));
-    return step > 0 && timed() ? fmt::format("{} (step {}, instruction {})", doing, step, instruction) : doing;
-  }
 };
 
 class Hub {
@@ -50,7 +57,7 @@ class Hub {
       : options_(std::move(options)), patience_(std::move(patience)), members_(options_.size) {}
 
   void serve(const Descriptor& listener) {
-    while (!last_message_) {
+    while (!last_message_ || (arrived_ < options_.size && now_ < hold_until_)) {
       sleep(listener.get());
       now_ = clock_.now();
       admit(listener);
@@ -69,7 +76,7 @@ class Hub {
  private:
   void sleep(int listener) {
     std::vector<pollfd> watched{{listener, POLLIN, 0}};
-    for (const Channel& stranger : strangers_) watched.push_back(stranger.interest());
+    for (const Stranger& stranger : strangers_) watched.push_back(stranger.channel.interest());
     for (const Member& member : members_) {
       if (member.channel) watched.push_back(member.channel->interest());
     }
@@ -103,16 +110,26 @@ class Hub {
   }
 
   void admit(const Descriptor& listener) {
+    strangers_.remove_if([this](Stranger& stranger) { return is_settled(stranger); });
     while (Descriptor socket{accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
-      strangers_.emplace_back(std::move(socket));
+      strangers_.push_back({Channel(std::move(socket)), now_});
+      if (strangers_.size() <= most_strangers) continue;
+      is_settled(strangers_.front());
+      strangers_.pop_front();
     }
-    strangers_.remove_if([this](Channel& stranger) {
-      stranger.advance();
-      const std::optional<Fields> hello = stranger.receive();
-      if (!hello) return stranger.closed() || stranger.bytes_read() > hello_limit_bytes;
-      if (hello->size() == 5 && hello->at(0) == "hello" && hello->at(1) == options_.token) seat(stranger, *hello);
-      return true;
-    });
+  }
+
+  /// Seats one that has said hello. Returns whether there is no more to wait for.
+  bool is_settled(Stranger& stranger) {
+    Channel& channel = stranger.channel;
+    channel.advance();
+    const std::optional<Fields> hello = channel.receive();
+    if (!hello) {
+      return channel.closed() || channel.bytes_read() > hello_limit_bytes ||
+             now_ - stranger.arrived_at > hello_limit_seconds;
+    }
+    if (hello->size() == 5 && hello->at(0) == "hello" && hello->at(1) == options_.token) seat(channel, *hello);
+    return true;
   }
 
   void seat(Channel& channel, const Fields& hello) {
@@ -145,15 +162,14 @@ class Hub {
     channel.advance();
     if (std::exchange(member.bytes_heard, channel.bytes_read()) != channel.bytes_read()) member.heard_at = now_;
     while (const std::optional<Fields> message = channel.receive()) handle(member, *message);
-    if (channel.closed()) blame(member, describe_death(member.name, member.activity()));
+    if (channel.closed()) blame(member, describe_death(member.name, member.activity));
   }
 
   void handle(Member& member, const Fields& message) {
     const std::string& kind = message.at(0);
     if (kind == "beat") {
-      member.phase = static_cast<RankPhase>(std::stoi(message.at(1)));
-      member.step = std::stoll(message.at(2));
-      member.instruction = std::stoll(message.at(3));
+      member.activity = {static_cast<RankPhase>(std::stoi(message.at(1))), std::stoll(message.at(2)),
+                         std::stoll(message.at(3))};
       const std::int64_t advances = std::stoll(message.at(4));
       if (std::exchange(member.advances, advances) != advances) member.advanced_at = now_;
       member.awaits_transfer = message.at(5) != "0";
@@ -164,6 +180,7 @@ class Hub {
     } else if (kind == "announce") {
       tell_all(message);
     } else if (kind == "fail") {
+      if (!last_message_) hold_until_ = now_ + latecomer_seconds;
       fail(unpack_failure(message.at(1)));
     } else if (kind == "leave") {
       member.left = true;
@@ -215,8 +232,9 @@ class Hub {
   /// The member that holds up the job though its heart beats.
   const Member* find_hung() {
     // One rank's slow save excuses all.
-    const bool excused = arrived_ < options_.size ||
-                         std::ranges::any_of(members_, [](const Member& one) { return !one.timed() && !one.waits(); });
+    const bool excused =
+        arrived_ < options_.size ||
+        std::ranges::any_of(members_, [](const Member& one) { return !one.activity.timed() && !one.waits(); });
     if (excused) {
       for (Member& member : members_) member.advanced_at = now_;
     }
@@ -247,25 +265,23 @@ class Hub {
     const Member* hung = find_hung();
     // A stopped process ceases to advance just before its last heartbeat; silence is then the better explanation.
     if (now_ - quietest->heard_at > options_.timing.limit_seconds() / (hung != nullptr ? 2 : 1)) {
-      blame(*quietest, describe_silence(quietest->name, quietest->activity(), options_.timing));
+      blame(*quietest, describe_silence(quietest->name, quietest->activity, options_.timing));
     } else if (hung != nullptr) {
-      blame(*hung,
-            fmt::format(
-                "{} stalled{}: {} within launch.timeout_seconds = {}{}; raise it if the work is that slow", hung->name,
-                hung->activity(),
-                hung->waits() ? "all ranks wait for transfers, and none ended" : "it lives, but made no progress",
-                options_.timing.timeout_seconds, hung->transfers.state.empty() ? "" : "; " + hung->transfers.state));
+      const std::string& state = hung->transfers.state;
+      blame(*hung, describe_hang(hung->name, hung->activity, hung->waits(), options_.timing) +
+                       (state.empty() ? "" : "; " + state));
     }
   }
 
   HubOptions options_;
   Patience patience_;
   std::vector<Member> members_;
-  std::list<Channel> strangers_;
+  std::list<Stranger> strangers_;
   int arrived_ = 0;
   AwakeClock clock_;
   double now_ = 0;
   double next_beat_at_ = 0;
+  double hold_until_ = 0;
   std::optional<Fields> last_message_;
 };
 
@@ -275,15 +291,22 @@ void run_hub(const Descriptor& listener, const HubOptions& options, const Patien
   Hub(options, patience).serve(listener);
 }
 
-std::string describe_death(const std::string& name, const std::string& activity) {
-  return fmt::format("{} died{}: its process was killed or crashed", name, activity);
+std::string describe_death(const std::string& name, const Activity& activity) {
+  return fmt::format("{} died{}: its process was killed or crashed", name, words_for(activity));
 }
 
-std::string describe_silence(const std::string& name, const std::string& activity, const Timing& timing) {
+std::string describe_silence(const std::string& name, const Activity& activity, const Timing& timing) {
   return fmt::format(
       "{} stalled{}: no heartbeat within launch.timeout_seconds = {}; its process is stopped, or its "
       "host or network is down",
-      name, activity, timing.timeout_seconds);
+      name, words_for(activity), timing.timeout_seconds);
+}
+
+std::string describe_hang(const std::string& name, const Activity& activity, bool all_wait, const Timing& timing) {
+  return fmt::format("{} stalled{}: {} within launch.timeout_seconds = {}; raise it if the work is that slow", name,
+                     words_for(activity),
+                     all_wait ? "all ranks wait for transfers, and none ended" : "it lives, but made no progress",
+                     timing.timeout_seconds);
 }
 
 }  // namespace zt

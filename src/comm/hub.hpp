@@ -14,6 +14,7 @@
 
 #include "comm/network.hpp"
 #include "comm/patience.hpp"
+#include "comm/session.hpp"
 
 namespace zt {
 
@@ -27,6 +28,18 @@ struct Timing {
   [[nodiscard]] int beat_milliseconds() const { return static_cast<int>(beat_seconds() * 1000); }
 };
 
+/// What a member says that it is doing.
+struct Activity {
+  RankPhase phase = RankPhase::starting;
+  std::int64_t step = 0;
+  std::int64_t instruction = 0;
+
+  /// Whether it must advance within the timeout.
+  [[nodiscard]] bool timed() const {
+    return phase == RankPhase::connecting || phase == RankPhase::training || phase == RankPhase::validating;
+  }
+};
+
 struct HubOptions {
   std::string token;  ///< Tells this start of the job from an earlier one. It is no secret.
   int size = 0;
@@ -38,7 +51,8 @@ struct HubOptions {
 void run_hub(const Descriptor& listener, const HubOptions& options, const Patience& patience);
 
 /// The failures that both the hub and a member can see of the other.
-std::string describe_death(const std::string& name, const std::string& activity);
-std::string describe_silence(const std::string& name, const std::string& activity, const Timing& timing);
+std::string describe_death(const std::string& name, const Activity& activity);
+std::string describe_silence(const std::string& name, const Activity& activity, const Timing& timing);
+std::string describe_hang(const std::string& name, const Activity& activity, bool all_wait, const Timing& timing);
 
 }  // namespace zt

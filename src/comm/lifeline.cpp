@@ -116,7 +116,7 @@ std::optional<Failure> Lifeline::take_messages() {
       gathered_ = std::move(message);
     }
   }
-  if (channel_->closed() && !ended_) return Failure{exit_failed, 0, true, describe_death(hub_name_, "")};
+  if (channel_->closed() && !ended_) return Failure{exit_failed, 0, true, describe_death(hub_name_, {})};
   return std::nullopt;
 }
 
@@ -131,7 +131,7 @@ void Lifeline::watch() {
     const double now = clock.now();
     if (std::exchange(bytes_heard, channel_->bytes_read()) != channel_->bytes_read()) heard_at = now;
     if (!failure && now - heard_at > timing_.limit_seconds()) {
-      failure = Failure{exit_failed, 0, true, describe_silence(hub_name_, "", timing_)};
+      failure = Failure{exit_failed, 0, true, describe_silence(hub_name_, {}, timing_)};
     }
     if (failure) {
       // The lock stays held, so that no other thread acts on the failure before the handler has ended the process.

@@ -1,4 +1,5 @@
 comm_sources = files(
+  'agreement.cpp',
   'channel.cpp',
   'cpu/communicator.cpp',
   'cpu/connect.cpp',

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "comm/agreement.hpp"
 #include "comm/cpu/connect.hpp"
 #include "comm/lifeline.hpp"
 
@@ -10,39 +11,8 @@ namespace {
 
 /// How long a rank that lost a peer waits to hear why, before it reports the loss itself.
 constexpr double cause_wait_seconds = 5;
-constexpr std::size_t shown_limit_bytes = 200;
 
 std::string rank_name(int rank) { return fmt::format("rank {} on {}", rank, host_name()); }
-
-std::string_view line_around(std::string_view text, std::size_t position) {
-  const std::size_t begin = text.substr(0, position).rfind('\n') + 1;
-  const std::size_t from = position - std::min(position - begin, shown_limit_bytes / 2);
-  const std::string_view line = text.substr(from, std::min(text.find('\n', from) - from, shown_limit_bytes));
-  return line.empty() ? "(nothing)" : line;
-}
-
-/// The "[table]" line above a position, which tells apart keys of one name.
-std::string table_above(std::string_view text, std::size_t position) {
-  const std::size_t begin = text.substr(0, position).rfind("\n[") + 1;
-  const std::size_t end = text.find('\n', begin);
-  if (end >= position || !text.substr(begin).starts_with('[')) return "";
-  return fmt::format(", under {}", text.substr(begin, end - begin));
-}
-
-/// Facts are flattened to name, value, name, value. The result is empty if they agree.
-std::string first_difference(const Fields& first, const std::string& first_name, const Fields& own,
-                             const std::string& own_name) {
-  const auto index = static_cast<std::size_t>(std::ranges::mismatch(first, own).in1 - first.begin());
-  if (index == first.size() && index == own.size()) return "";
-  const std::string_view theirs = index < first.size() ? std::string_view(first[index]) : "";
-  const std::string_view ours = index < own.size() ? std::string_view(own[index]) : "";
-  const auto position = static_cast<std::size_t>(std::ranges::mismatch(theirs, ours).in1 - theirs.begin());
-  const std::string what = index % 2 == 1 ? first[index - 1] + table_above(theirs, position) : "what they compare";
-  return fmt::format(
-      "the ranks differ in {}: {} has `{}`, but {} has `{}`; start every node with the same version, "
-      "config and data",
-      what, first_name, line_around(theirs, position), own_name, line_around(ours, position));
-}
 
 }  // namespace
 
@@ -54,16 +24,39 @@ struct Session::State {
   std::vector<std::shared_ptr<Transport>> transports;
   std::unique_ptr<Lifeline> lifeline;
   Pulse lone_pulse;
+  std::jthread lone_watchdog;
   int connections = 0;
 
   Pulse& pulse() { return lifeline ? lifeline->pulse() : lone_pulse; }
   [[nodiscard]] bool one_node() const { return environment.local_world_size == environment.world_size; }
   void meet();
   void count_neighbours(int earlier_starts);
+  void watch_alone(const std::stop_token& ended);
 };
 
+/// What the hub does for several ranks.
+void Session::State::watch_alone(const std::stop_token& ended) {
+  const Timing timing{options.timeout_seconds};
+  AwakeClock clock;
+  std::int64_t advances = 0;
+  double advanced_at = 0;
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any never;
+  while (!never.wait_for(lock, ended, std::chrono::milliseconds(timing.beat_milliseconds()),
+                         [&] { return ended.stop_requested(); })) {
+    const double now = clock.now();
+    const Activity activity{lone_pulse.phase, lone_pulse.step, lone_pulse.instruction};
+    if (const std::int64_t count = lone_pulse.advances; std::exchange(advances, count) != count || !activity.timed())
+      advanced_at = now;
+    if (now - advanced_at <= timing.limit_seconds()) continue;
+    options.on_failure({exit_failed, 0, true, describe_hang(rank_name(0), activity, false, timing)});
+    return;
+  }
+}
+
 void Session::State::meet() {
-  Patience patience(options.timeout_seconds, options.stop_requested);
+  Patience patience(options.meeting_seconds.value_or(options.timeout_seconds), options.stop_requested);
   const Endpoint master{environment.master_address, environment.master_port};
   store = environment.rank == 0 && !environment.store_exists ? Store::serve(listen_on(master), patience)
                                                              : Store::connect(master.host, master.port, patience);
@@ -105,6 +98,9 @@ Session::Session(RankEnvironment environment, SessionOptions options) : state_(s
     state_->meet();
   } else {
     state_->environment.local_world_size = 1;
+    if (state_->options.on_failure) {
+      state_->lone_watchdog = std::jthread([this](const std::stop_token& ended) { state_->watch_alone(ended); });
+    }
   }
   state_->environment.local_rank = std::max(state_->environment.local_rank, 0);
 }
@@ -122,13 +118,7 @@ std::string Session::broadcast(std::string_view text) { return gather_all(rank()
 void Session::barrier() { gather_all(""); }
 
 void Session::compare(const Facts& facts) {
-  Fields own;
-  for (const auto& [name, value] : facts) own.insert(own.end(), {name, value});
-  const Fields first = unpack(broadcast(pack(Fields{rank_name(0), pack(own)})));
-  for (const std::string& difference :
-       gather_all(first_difference(unpack(first.at(1)), first.at(0), own, rank_name(rank())))) {
-    if (!difference.empty()) throw InputError("{}", difference);
-  }
+  require_agreement(facts, {"rank", rank(), [this](std::string_view text) { return gather_all(text); }});
 }
 
 std::unique_ptr<Communicator> Session::connect(const Teams& teams, std::optional<int> cuda_device) {

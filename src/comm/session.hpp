@@ -23,7 +23,7 @@ struct RankEnvironment {
   std::string master_address = "127.0.0.1";
   int master_port = 0;
   bool store_exists = false;  ///< A launcher or torchrun's agent serves the store; otherwise rank 0 does.
-  int restart_count = 0;      ///< Above 0, the job was started before: do not apply --fresh again.
+  int restart_count = 0;      ///< Above 0, the job was started before.
 };
 
 /// What a rank is doing. Only `connecting`, `training` and `validating` must advance within the timeout; while any
@@ -43,13 +43,14 @@ struct SessionOptions {
   std::function<bool()> stop_requested;
   /// Called once, on the watchdog's thread, and expected to end the process.
   std::function<void(const Failure&)> on_failure;
+  std::optional<double> meeting_seconds;  ///< How long to wait for the others to arrive, if not the timeout.
 };
 
 /// Names and values that all ranks must agree on.
 using Facts = std::vector<std::pair<std::string, std::string>>;
 
 /// One rank's membership in a job. A watchdog thread ends every rank when one dies, stalls or reports a failure.
-/// A world of one opens no socket and starts no thread.
+/// A world of one opens no socket.
 ///
 /// All ranks make the same calls to the functions from `compare` to `connect`, in one order,
 /// from one thread at a time. These wait for a slow peer as long as it lives. The other calls suit any thread.

@@ -1,6 +1,8 @@
 #include "comm/store.hpp"
 
 #include <c10/util/Flags.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 
 #include <future>
 #include <thread>
@@ -73,6 +75,9 @@ Shared open_store(const std::string& address, int port, std::optional<int> liste
 }  // namespace
 
 Store Store::serve(Descriptor listener, Patience& patience) {
+  // TCPStore would keep a descriptor for each client that says nothing. This way the kernel holds those back.
+  constexpr int defer_seconds = 24 * 60 * 60;
+  setsockopt(listener.get(), IPPROTO_TCP, TCP_DEFER_ACCEPT, &defer_seconds, sizeof defer_seconds);
   const Endpoint endpoint = local_endpoint(listener);
   const std::string address = is_loopback(endpoint.host) ? endpoint.host : std::string(loopback_address);
   return Store(open_store(address, endpoint.port, listener.release(), patience));

@@ -50,6 +50,21 @@ bool covers(const std::vector<std::string>& names, const std::string& key) {
                              [&](const std::string& name) { return key == name || key.starts_with(name + '.'); });
 }
 
+/// `saved` with the paths of `now` wherever they have moved along with output_dir, as in a project that moves whole.
+Config moved_like(Config saved, const Config& now) {
+  namespace fs = std::filesystem;
+  const auto follow = [&](auto& was, const auto& is) {
+    const fs::path from_output = fs::path(was).lexically_relative(saved.run.output_dir);
+    if (!from_output.empty() && from_output == fs::path(is).lexically_relative(now.run.output_dir)) was = is;
+  };
+  follow(saved.model.from, now.model.from);
+  follow(saved.data.tokenizer, now.data.tokenizer);
+  for (std::size_t i = 0; i < std::min(saved.data.train.size(), now.data.train.size()); ++i) {
+    follow(saved.data.train[i].path, now.data.train[i].path);
+  }
+  return saved;
+}
+
 bool asks_for_sharding(const Config& config) {
   const ZeroConfig& zero = config.zero;
   return zero.stage >= 2 || zero.round_robin_gradients || zero.reduce_bucket_size != ZeroConfig{}.reduce_bucket_size ||
@@ -99,7 +114,7 @@ std::string value_text(const Config& config, const std::string& key) {
 }
 
 std::vector<Change> resume_conflicts(const Config& saved, const Config& now, const std::vector<std::string>& allowed) {
-  const std::vector<Entry> before = entries_of(saved);
+  const std::vector<Entry> before = entries_of(moved_like(saved, now));
   const std::vector<Entry> after = entries_of(now);
   std::vector<std::string> names;
   for (const std::vector<Entry>* entries : {&before, &after}) {

@@ -70,6 +70,17 @@ struct stat status_of(const fs::path& path) {
   return status;
 }
 
+/// Changes whenever the file does.
+std::string stamp_of(const fs::path& path) {
+  // The device is left out, because its number differs from node to node. The change time cannot be forged.
+  const struct stat status = status_of(path);
+  return Digest()
+      .add(fmt::format("{} {} {}.{} {}.{}", status.st_ino, status.st_size, status.st_mtim.tv_sec,
+                       status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec))
+      .add(path.native())
+      .hex();
+}
+
 /// Where the file system has no locks, each process builds its own copy, which costs time and nothing else.
 class Lock {
  public:
@@ -165,16 +176,6 @@ Digest& Digest::add(const File& file, Range bytes, std::int64_t limit_bytes) {
 std::string Digest::hex() const {
   const XXH128_hash_t hash = XXH3_128bits_digest(state_.get());
   return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
-}
-
-std::string stamp_of(const fs::path& path) {
-  // The device is left out, because its number differs from node to node. The change time cannot be forged.
-  const struct stat status = status_of(path);
-  return Digest()
-      .add(fmt::format("{} {} {}.{} {}.{}", status.st_ino, status.st_size, status.st_mtim.tv_sec,
-                       status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec))
-      .add(path.native())
-      .hex();
 }
 
 Cache::Cache(bool read_only)

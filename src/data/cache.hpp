@@ -79,7 +79,4 @@ class Cache {
   std::int64_t budget_bytes_;
 };
 
-/// Changes whenever a file's content may have.
-std::string stamp_of(const fs::path& path);
-
 }  // namespace zt::data

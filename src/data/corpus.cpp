@@ -14,6 +14,7 @@
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "support/machine.hpp"
+#include "support/printable.hpp"
 #include "support/text.hpp"
 
 namespace zt::data {
@@ -141,7 +142,7 @@ class ChunkEncoder {
 /// Says how far a long tokenization has got: in place on a terminal, and otherwise in a line now and then.
 class Progress {
  public:
-  explicit Progress(std::span<const InputFile> files) : name_(files.front().path.filename().string()) {
+  explicit Progress(std::span<const InputFile> files) : name_(printable(files.front().path.filename().string())) {
     if (files.size() > 1) name_ = fmt::format("{} files", files.size());
     for (const InputFile& file : files) total_bytes_ += file.size_bytes;
   }

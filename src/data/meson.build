@@ -13,6 +13,7 @@ data_cold_sources = files(
   'chat/format.cpp',
   'dataset.cpp',
   'files/byte_reader.cpp',
+  'files/held_file.cpp',
   'files/inputs.cpp',
   'files/records.cpp',
   'preview.cpp',

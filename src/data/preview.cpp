@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "data/tokenizer/unicode.hpp"
+#include "support/printable.hpp"
 
 namespace zt::data {
 namespace {
@@ -38,20 +39,6 @@ std::vector<Segment> segments_of(const Row& row, std::size_t used) {
   return segments;
 }
 
-/// Data must not be able to steer the terminal.
-std::string printable(std::string_view bytes) {
-  const std::string text = mend_utf8(bytes);
-  std::string shown;
-  for (std::string_view rest = text; !rest.empty();) {
-    const Character next = first_character(rest);
-    const bool is_control =
-        (next.code < ' ' && next.code != '\n' && next.code != '\t') || (next.code >= 0x7f && next.code < 0xa0);
-    shown += is_control ? fmt::format("\\x{:02x}", static_cast<unsigned>(next.code)) : rest.substr(0, next.size);
-    rest.remove_prefix(next.size);
-  }
-  return shown;
-}
-
 std::string marked(std::string_view text, const PreviewStyle& style) {
   return style.colour ? fmt::format("\x1b[32m{}\x1b[0m", text) : fmt::format("\u27e6{}\u27e7", text);
 }
@@ -70,7 +57,8 @@ std::string spelled(const Segment& segment, const PreviewStyle& style) {
         run += fmt::format("{}{}", run.empty() ? "" : " ", next->id);
       }
     }
-    text += trained ? marked(printable(run), style) : printable(run);
+    run = printable(mend_utf8(run));
+    text += trained ? marked(run, style) : run;
   }
   return text;
 }

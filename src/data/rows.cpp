@@ -9,8 +9,10 @@
 namespace zt::data {
 namespace {
 
-Range bytes_of_ids(const ShardLayout& layout) {
-  return {layout.offset_bytes, layout.offset_bytes + (layout.tokens * bytes_of(layout.width))};
+constexpr auto piece_bytes = static_cast<std::int64_t>(sizeof(Piece));
+
+std::int64_t offset_of(const ShardLayout& layout, std::int64_t token) {
+  return layout.offset_bytes + (token * bytes_of(layout.width));
 }
 
 [[noreturn]] void fail_on_id(const TokenFile& file, std::int64_t index, std::int64_t id, std::int64_t vocab_size) {
@@ -39,7 +41,7 @@ void check_ids(const TokenFile& file, std::int64_t count, std::int64_t vocab_siz
   for (std::int64_t first = 0; first < count; first += block_tokens) {
     ids.resize(std::min(block_tokens, count - first));
     stored.resize(std::ssize(ids) * width);
-    content.read_at(file.layout.offset_bytes + (first * width), stored);
+    content.read_at(offset_of(file.layout, first), stored);
     widen_checked(file, first, stored, vocab_size, ids);
   }
 }
@@ -58,22 +60,24 @@ void pad_row(const Row& row, std::int64_t first) {
 Rows::Rows(Files files, std::int64_t sequence_length, std::int64_t vocab_size, bool with_partial_row)
     : files_(std::move(files)), sequence_length_(sequence_length), vocab_size_(vocab_size) {
   for (const TokenFile& file : files_.stream) {
-    stream_.push_back(map(file.path, bytes_of_ids(file.layout)));
+    stream_.push_back(hold(file.path, offset_of(file.layout, file.layout.tokens)));
     stream_starts_.push_back(stream_starts_.back() + file.layout.tokens);
   }
   stream_rows_ = stream_rows(stream_starts_.back(), sequence_length, with_partial_row);
-  for (const TokenFile& file : files_.examples) examples_.push_back(map(file.path, bytes_of_ids(file.layout)));
+  for (const TokenFile& file : files_.examples) {
+    examples_.push_back(hold(file.path, offset_of(file.layout, file.layout.tokens)));
+  }
   if (files_.piece_count == 0) return;
-  const auto stored = map(files_.pieces, {0, files_.piece_count * static_cast<std::int64_t>(sizeof(Piece))});
-  pieces_ = {reinterpret_cast<const Piece*>(stored.data()), static_cast<std::size_t>(files_.piece_count)};
+  pieces_ = hold(files_.pieces, files_.piece_count * piece_bytes);
+  Piece last{};
+  pieces_->read_at((files_.piece_count - 1) * piece_bytes, std::as_writable_bytes(std::span(&last, 1)));
+  example_rows_ = last.row + 1;
 }
 
-std::span<const std::byte> Rows::map(const fs::path& path, Range bytes) {
-  const std::span<const std::byte> all = mappings_.emplace_back(path).bytes();
-  if (std::ssize(all) < bytes.end) {
-    throw InputError("{}: it shrank while it was being opened; run the command again once it is whole", path.string());
-  }
-  return all.subspan(bytes.begin, bytes.size());
+const HeldFile* Rows::hold(const fs::path& path, std::int64_t least_bytes) {
+  constexpr std::int64_t sample_bytes = 32 << 20;
+  const std::int64_t files = std::ssize(files_.stream) + std::ssize(files_.examples);
+  return held_.emplace_back(std::make_unique<HeldFile>(path, least_bytes, sample_bytes / files)).get();
 }
 
 void Rows::read_stream(std::int64_t first, std::span<std::int32_t> into) const {
@@ -83,15 +87,23 @@ void Rows::read_stream(std::int64_t first, std::span<std::int32_t> into) const {
     const std::int64_t width = bytes_of(file.layout.width);
     const std::int64_t within = first - stream_starts_[part];
     const std::int64_t count = std::min(std::ssize(into), file.layout.tokens - within);
-    widen_checked(file, within, stream_[part].subspan(within * width, count * width), vocab_size_, into.first(count));
+    std::vector<std::byte> stored(count * width);
+    if (count > 0) stream_[part]->read_at(offset_of(file.layout, within), stored);
+    widen_checked(file, within, stored, vocab_size_, into.first(count));
     into = into.subspan(count);
     first += count;
   }
 }
 
-std::span<const Piece> Rows::pieces_of(std::int64_t index) const {
-  const auto found = std::ranges::equal_range(pieces_, index - stream_rows_, {}, &Piece::row);
-  return {found.begin(), found.end()};
+std::vector<Piece> Rows::pieces_of(std::int64_t index) const {
+  std::span<const Piece> found;
+  pieces_->peek([&](std::span<const std::byte> bytes) {
+    const std::span all(reinterpret_cast<const Piece*>(bytes.data()), static_cast<std::size_t>(files_.piece_count));
+    found = std::ranges::equal_range(all, index - stream_rows_, {}, &Piece::row);
+  });
+  std::vector<Piece> pieces(found.size());
+  pieces_->peek([&](std::span<const std::byte>) { std::ranges::copy(found, pieces.begin()); });
+  return pieces;
 }
 
 void Rows::read_examples(std::span<const Piece> pieces, const Row& row) const {
@@ -101,7 +113,9 @@ void Rows::read_examples(std::span<const Piece> pieces, const Row& row) const {
     expect(piece.first_token >= 0 && piece.first_token + piece.positions < file.layout.tokens &&
                used + piece.positions <= sequence_length_,
            "the cached rows are undamaged");
-    const auto* flagged = reinterpret_cast<const FlaggedToken*>(examples_[piece.part].data()) + piece.first_token;
+    std::vector<FlaggedToken> flagged(piece.positions + 1);
+    examples_[piece.part]->read_at(offset_of(file.layout, piece.first_token),
+                                   std::as_writable_bytes(std::span(flagged)));
     const auto checked_token = [&](std::int32_t at) {
       const Token token = token_of(flagged[at]);
       if (token >= vocab_size_) fail_on_id(file, piece.first_token + at, token, vocab_size_);

@@ -3,11 +3,13 @@
 // The rows of one source, in file order, read from mapped files.
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "data/dataset.hpp"
+#include "data/files/held_file.hpp"
 #include "data/files/shard.hpp"
 #include "data/packing.hpp"
 #include "support/files.hpp"
@@ -41,25 +43,26 @@ class Rows {
 
   Rows(Files files, std::int64_t sequence_length, std::int64_t vocab_size, bool with_partial_row);
 
-  [[nodiscard]] std::int64_t count() const { return stream_rows_ + (pieces_.empty() ? 0 : pieces_.back().row + 1); }
+  [[nodiscard]] std::int64_t count() const { return stream_rows_ + example_rows_; }
   void read(std::int64_t index, const Row& row) const;
   [[nodiscard]] std::int64_t label_count(std::int64_t index) const;
 
  private:
-  std::span<const std::byte> map(const fs::path& path, Range bytes);
+  const HeldFile* hold(const fs::path& path, std::int64_t least_bytes);
   void read_stream(std::int64_t first, std::span<std::int32_t> into) const;
   void read_examples(std::span<const Piece> pieces, const Row& row) const;
-  [[nodiscard]] std::span<const Piece> pieces_of(std::int64_t index) const;
+  [[nodiscard]] std::vector<Piece> pieces_of(std::int64_t index) const;
 
   Files files_;
   std::int64_t sequence_length_;
   std::int64_t vocab_size_;
-  std::vector<MappedFile> mappings_;
-  std::vector<std::span<const std::byte>> stream_;
+  std::vector<std::unique_ptr<HeldFile>> held_;
+  std::vector<const HeldFile*> stream_;
   std::vector<std::int64_t> stream_starts_{0};  ///< Each file's first token, and then the end.
   std::int64_t stream_rows_ = 0;
-  std::vector<std::span<const std::byte>> examples_;
-  std::span<const Piece> pieces_;
+  std::vector<const HeldFile*> examples_;
+  const HeldFile* pieces_ = nullptr;
+  std::int64_t example_rows_ = 0;
 };
 
 }  // namespace zt::data

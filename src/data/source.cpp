@@ -61,12 +61,6 @@ Amount amount_of(std::span<const std::span<const InputFile>> groups, bool of_tok
   return amount;
 }
 
-std::string stamps_of(std::span<const InputFile> group) {
-  std::string stamps;
-  for (const InputFile& file : group) stamps += stamp_of(file.path);
-  return stamps;
-}
-
 /// Finds the most examples in a row, among pieces that come row by row.
 struct FullestRow {
   int examples = 0;
@@ -262,13 +256,13 @@ void SourceOpener::open_groups(std::span<const Group> groups, Packing packing, S
       fingerprint.add(shard.layout.tokens).add(File(shard.path, File::Mode::read), ids, limit);
       continue;
     }
-    const std::string stamps = stamps_of(group);
+    std::vector<FileStamp> stamps;
+    for (const InputFile& file : group) stamps.emplace_back(file.path);
     const std::string key = key_of(group).value_or("");
     const CacheEntry entry = cache_.find_or_build(key, [&](const PayloadWriter& write) {
       const EntryFacts facts = build_entry(group, write);
-      if (stamps_of(group) == stamps) return facts;
-      throw InputError("{}{}: it changed while it was read; run the command again once it is whole",
-                       group.front().path.string(), group.size() > 1 ? " or a file after it" : "");
+      for (const FileStamp& stamp : stamps) stamp.require_unchanged();
+      return facts;
     });
     note_facts(group, entry.facts, source);
     // A date in the text must not make a run's data another when it resumes on a later day.

@@ -1,8 +1,11 @@
 #include "engine/job.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 
+#include "checkpoint/hub.hpp"
 #include "checkpoint/model_folder.hpp"
 #include "data/files/inputs.hpp"
 #include "data/tokenizer.hpp"
@@ -49,6 +52,25 @@ TokenIds tokenizer_ids(const Config& config) {
   return ids;
 }
 
+/// PEFT loads an adapter onto the base as its own config.json describes it.
+std::optional<std::string> adapter_notice(const Job& job) {
+  if (!job.config.lora) return std::nullopt;
+  std::vector<std::string> keys;
+  for (const auto& [key, value] : job.config.model.keys) {
+    if (key.find("drop") != std::string::npos) continue;  // Serving has no dropout.
+    Config without = job.config;
+    without.model.keys.erase(key);
+    Problems ignored;
+    const std::optional<Model> base = build_model(without, job.model_folder, ignored, {});
+    if (!base || base->config_json != job.model.config_json) keys.push_back("model." + key);
+  }
+  if (keys.empty()) return std::nullopt;
+  return fmt::format(
+      "an adapter cannot carry {}, so adapter/ on the base is another model than the one that is trained; "
+      "serve final/, or load the base with the config.json in final/",
+      fmt::join(keys, " and "));
+}
+
 bool open_model(Job& job, Problems& problems) {
   const ModelConfig& wanted = job.config.model;
   if (!wanted.from.empty()) {
@@ -66,6 +88,9 @@ bool open_model(Job& job, Problems& problems) {
     return false;
   job.model = std::move(*model);
   if (job.model_folder.empty()) return true;
+  for (const std::optional<std::string>& notice : {notice_if_incomplete(job.model_folder), adapter_notice(job)}) {
+    if (notice) job.notices.push_back(*notice);
+  }
   passes(problems,
          [&] { append(job.notices, ModelFolder(job.model_folder).check(job.model.parameters, wanted, problems)); });
   return true;

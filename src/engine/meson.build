@@ -1,5 +1,6 @@
 engine_core_sources = files(
   'batches.cpp',
+  'disk_space.cpp',
   'executor.cpp',
   'job.cpp',
   'optimizer.cpp',

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "checkpoint/finite.hpp"
+
 namespace zt {
 namespace {
 
@@ -22,11 +24,11 @@ Verdict judge_step(const Config& config, const RunState& state, double loss, dou
     const bool in_fp16 = config.precision.dtype == DType::f16;
     verdict.skipped = in_fp16 && state.loss_scale > smallest_loss_scale;
     if (verdict.skipped) return verdict;
-    throw RunError("step {}: the {} is not finite ({}), so the run stops with the weights untouched; {}",
+    throw RunError("step {}: the {} is not finite ({}), so the run stops with the weights untouched; {}{}",
                    state.step + 1, std::isfinite(loss) ? "gradient norm" : "loss",
                    std::isfinite(loss) ? verdict.grad_norm : loss,
-                   in_fp16 ? R"(fp16 overflows even without loss scaling: try precision.dtype = "bf16")"
-                           : "lower optimizer.lr or lengthen lr_schedule.warmup_steps, and check the starting weights");
+                   in_fp16 ? R"(fp16 overflows even without loss scaling: try precision.dtype = "bf16", or )" : "",
+                   advice_on_divergence);
   }
   verdict.gradient_scale = 1 / state.loss_scale;
   if (const double limit = config.optimizer.max_grad_norm; limit > 0) {

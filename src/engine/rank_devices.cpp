@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/model_folder.hpp"
 #include "engine/cuda/cuda_device.hpp"
 #include "engine/cuda/kernel_check.hpp"
 #include "engine/executor.hpp"
@@ -26,17 +27,20 @@ std::unique_ptr<Device> open_device(const Job& job, const RankEnvironment& rank)
 
 }  // namespace
 
-void compare_ranks(const Job& job, Session& session) {
+void compare_ranks(const Job& job, Session& session, Facts flags) {
   Config shared = job.config;
   // Nodes may differ in size.
   shared.launch.nproc_per_node = session.world_size();
   shared.run.threads = 0;
-  session.compare({{"zerotrain version", ZT_VERSION},
-                   {"config", to_toml(shared)},
-                   {"kind of device", job.cuda() ? "cuda" : "cpu"},
-                   {"model's config.json", job.model.config_json},
-                   {"training data", job.data.train->fingerprint()},
-                   {"validation data", job.data.validation ? job.data.validation->fingerprint() : "none"}});
+  flags.insert(flags.begin(), {"zerotrain version", ZT_VERSION});
+  flags.insert(flags.end(),
+               {{"config", to_toml(shared)},
+                {"kind of device", job.cuda() ? "cuda" : "cpu"},
+                {"model's config.json", job.model.config_json},
+                {"model's weights", job.model_folder.empty() ? "none" : ModelFolder(job.model_folder).fingerprint()},
+                {"training data", job.data.train->fingerprint()},
+                {"validation data", job.data.validation ? job.data.validation->fingerprint() : "none"}});
+  session.compare(flags);
 }
 
 RankDevices open_rank_devices(const Job& job, Session& session) {

@@ -10,8 +10,8 @@
 
 namespace zt {
 
-/// Throws an InputError, on every rank, unless all of them have the same job.
-void compare_ranks(const Job& job, Session& session);
+/// Throws an InputError, on every rank, unless all of them have the same job, and the same `flags`.
+void compare_ranks(const Job& job, Session& session, Facts flags = {});
 
 /// What a rank computes on, and talks through.
 struct RankDevices {

@@ -38,12 +38,13 @@ std::string model_file_changes(const Job& job, const RunDescription& saved) {
   for (const Json* side : {&before, &now}) {
     for (const auto& item : side->items()) keys.insert(item.key());
   }
-  for (const char* note : {"_name_or_path", "dtype", "torch_dtype", "transformers_version", "use_cache"})
+  for (const char* note :
+       {"_name_or_path", "dtype", "torch_dtype", "transformers_version", "transformers_weights", "use_cache"})
     keys.erase(note);
   std::string lines;
   for (const std::string& key : keys) {
-    const auto shown = [&](const Json& side) { return side.contains(key) ? side.at(key).dump() : "nothing"; };
-    if (before.contains(key) && now.contains(key) && before.at(key) == now.at(key)) continue;
+    const auto shown = [&](const Json& side) { return side.contains(key) ? format_json(side.at(key)) : "nothing"; };
+    if (shown(before) == shown(now) || (before.contains(key) && now.contains(key) && before[key] == now[key])) continue;
     lines += fmt::format("{}: for {} it has {}, but the saved run has {}\n",
                          (job.model_folder / "config.json").string(), key, shown(now), shown(before));
   }
@@ -92,7 +93,24 @@ void check_start(const Job& job, const Checkpoint& checkpoint, bool resumes) {
   problems.raise_if_any();
 }
 
-RunStart decide_start(const Job& job, const RunFolder& folder, const std::vector<std::string>& allowed_changes) {
+void check_schedule(const Job& job, const Checkpoint& checkpoint, const std::string& command) {
+  const Config& config = job.config;
+  const Config saved = load_saved_config(checkpoint.run().config_toml, checkpoint.folder().string());
+  const LrScheduleConfig& schedule = config.lr_schedule;
+  const std::int64_t end = schedule.total_steps.value_or(checkpoint.run().schedule_steps);
+  const bool as_asked =
+      schedule.total_steps && saved.run.steps == config.run.steps && saved.run.epochs == config.run.epochs;
+  if (as_asked || job.last_step <= std::max(end, checkpoint.state().step)) return;
+  if (schedule.type == LrScheduleType::constant || schedule.min_lr > 0) return;
+  throw InputError(
+      "{}: the saved run's learning rate reaches 0 at step {}, so the steps from there to {} would train nothing; "
+      "stretch its schedule over the new length with:\n  {} --set lr_schedule.total_steps={} --allow-change "
+      "lr_schedule.total_steps",
+      config.origin(config.run.steps ? "run.steps" : "run.epochs"), end, job.last_step, command, job.last_step);
+}
+
+RunStart decide_start(const Job& job, const RunFolder& folder, const std::vector<std::string>& allowed_changes,
+                      const std::string& command) {
   const Config& config = job.config;
   RunStart start{.state = {.loss_scale = first_loss_scale(config.precision)}};
   std::int64_t schedule_steps = job.last_step;
@@ -118,15 +136,18 @@ RunStart decide_start(const Job& job, const RunFolder& folder, const std::vector
       start.notices.emplace_back("the data differs from the checkpoint's, so it is read from its beginning");
     }
     // A branch with other settings is a new run, whose schedule spans its own length.
-    if (folder.resumes() || resume_conflicts(saved, config).empty()) schedule_steps = checkpoint->run().schedule_steps;
+    if (folder.resumes() || resume_conflicts(saved, config).empty()) {
+      check_schedule(job, *checkpoint, command);
+      schedule_steps = checkpoint->run().schedule_steps;
+    }
   }
   schedule_steps = config.lr_schedule.total_steps.value_or(schedule_steps);
   if (schedule_steps < job.last_step && config.lr_schedule.type != LrScheduleType::constant) {
     start.notices.push_back(
         fmt::format("the learning rate reaches lr_schedule.min_lr at step {} and stays there until step {}; to stretch "
-                    "the schedule, "
-                    "set lr_schedule.total_steps",
-                    schedule_steps, job.last_step));
+                    "the schedule, set lr_schedule.total_steps = {}{}",
+                    schedule_steps, job.last_step, job.last_step,
+                    folder.resumes() ? ", and pass --allow-change lr_schedule.total_steps" : ""));
   }
   start.description = describe_run(job, schedule_steps);
   return start;

@@ -20,7 +20,12 @@ struct RunStart {
 /// Throws an InputError if the job cannot go on from `checkpoint`: its own if it `resumes`, or else checkpoint.from.
 void check_start(const Job& job, const Checkpoint& checkpoint, bool resumes);
 
+/// Throws an InputError if the job makes a saved run longer than its schedule, and so would train at a rate of 0.
+/// The advice starts with `command`.
+void check_schedule(const Job& job, const Checkpoint& checkpoint, const std::string& command);
+
 /// Throws an InputError if resuming would make the folder's run another run, but for the keys in `allowed_changes`.
-RunStart decide_start(const Job& job, const RunFolder& folder, const std::vector<std::string>& allowed_changes);
+RunStart decide_start(const Job& job, const RunFolder& folder, const std::vector<std::string>& allowed_changes,
+                      const std::string& command);
 
 }  // namespace zt

@@ -1,6 +1,7 @@
 #include "engine/trainer.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "engine/runners/runners.hpp"
 #include "support/machine.hpp"
@@ -99,14 +100,31 @@ StepResult Trainer::step(RunState& state, double lr) {
   return result;
 }
 
+Trainer::Report Trainer::evaluate(const Dataset& dataset, std::int64_t first_sample, std::int64_t& labels) {
+  labels += begin_program(batches_.read(dataset, first_sample, 0), 1);
+  Report total;
+  executor_.run(memory_.stage().evaluate, {&own_report()->loss_sum, [&] { total = agree(); }, {}}, hooks_.observer);
+  return total;
+}
+
+bool Trainer::gives_finite_loss(const RunState& state) {
+  // In fp16 a sound model may overflow on one batch.
+  constexpr int tries = 3;
+  std::int64_t labels = 0;
+  for (int batch = 0; batch < tries; ++batch) {
+    const std::int64_t before = labels;
+    const std::int64_t first = state.samples_consumed + ((batch - 1) * job_.config.batch.global_size);
+    if (std::isfinite(evaluate(*job_.data.train, first, labels).loss_sum) && labels > before) return true;
+  }
+  return labels == 0;
+}
+
 std::optional<double> Trainer::validate() {
   const Dataset& dataset = *job_.data.validation;
   double loss_sum = 0;
   std::int64_t labels = 0;
   for (std::int64_t first = 0; first < dataset.samples(); first += job_.config.batch.global_size) {
-    labels += begin_program(batches_.read(dataset, first, 0), 1);
-    Report total;
-    executor_.run(memory_.stage().evaluate, {&own_report()->loss_sum, [&] { total = agree(); }, {}}, hooks_.observer);
+    const Report total = evaluate(dataset, first, labels);
     if (total.stop > 0) return std::nullopt;
     loss_sum += total.loss_sum;
   }

@@ -44,6 +44,8 @@ class Trainer {
   StepResult step(RunState& state, double lr);
   /// The mean loss over every labelled token of the validation data; nothing if a stop request cut it short.
   std::optional<double> validate();
+  /// Whether the weights give a finite loss on the last step's batch, or on one after it. It changes nothing.
+  bool gives_finite_loss(const RunState& state);
 
  private:
   /// What each rank tells all others, once a program. The kernels add to the first two.
@@ -57,6 +59,8 @@ class Trainer {
   std::int64_t begin_program(HostBatch batch, double loss_scale);
   /// The sums over the ranks of the first two fields, and the largest of each other.
   Report agree();
+  /// A forward pass over one global batch. It adds the batch's labels to `labels`.
+  Report evaluate(const Dataset& dataset, std::int64_t first_sample, std::int64_t& labels);
   HostBatch batch_of_next_step(const RunState& state);
 
   const Job& job_;

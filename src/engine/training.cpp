@@ -1,8 +1,13 @@
 #include "engine/training.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
+#include <cmath>
+#include <set>
 
 #include "checkpoint/export.hpp"
+#include "checkpoint/finite.hpp"
 #include "checkpoint/model_folder.hpp"
 #include "checkpoint/saver.hpp"
 #include "config/lr_schedule.hpp"
@@ -71,12 +76,21 @@ class TrainingLoop {
       const Requests asked = take_step();
       stopping = (asked.stop && state_.step < job_.last_step) || !validate_if_due();
       saver_.poll();
-      if (!stopping && state_.step < job_.last_step && (counts_to_save || asked.save)) save(&Saver::save);
+      if (!stopping && state_.step < job_.last_step && (counts_to_save || asked.save)) {
+        if (save_awaits_loss_) require_finite_loss();
+        save(&Saver::save);
+        save_awaits_loss_ = true;
+      }
     }
     finish_trace();
-    if (!folder_.resumes() || state_.step > start_.state.step) save(&Saver::save_and_wait);
+    if (!folder_.resumes() || state_.step > start_.state.step) {
+      require_finite_loss();
+      save(&Saver::save_and_wait);
+    }
     session_.set_activity(RankPhase::finishing, state_.step);
     if (reporter_) {
+      if (!stopping && state_.updates == 0)
+        log_warning("every step was skipped, so the weights are still the first ones");
       if (!stopping) export_final(config_.run.output_dir, state_.step, {.dtype = config_.precision.dtype});
       reporter_->finish(stopping ? Ending::stopped : Ending::finished);
     }
@@ -155,6 +169,8 @@ class TrainingLoop {
 
     const double lr = learning_rate(config_, step, start_.description.schedule_steps);
     const StepResult result = trainer_.step(state_, lr);
+    // A step without a finite loss makes no update, so these were the weights that were saved last.
+    if (std::isfinite(result.verdict.loss) && std::exchange(save_awaits_loss_, false)) saver_.confirm();
     const double seconds = seconds_since(last_step_end_);
     last_step_end_ = Clock::now();
     const std::int64_t tokens = config_.batch.global_size * config_.data.sequence_length;
@@ -189,6 +205,13 @@ class TrainingLoop {
     return loss.has_value();
   }
 
+  /// For a state that no next step will put to the test before it is saved.
+  void require_finite_loss() {
+    if (trainer_.gives_finite_loss(state_)) return;
+    throw RunError("after step {} the loss is not finite, so the run has diverged, and this state is not saved; {}",
+                   state_.step, advice_on_divergence);
+  }
+
   void save(void (Saver::*how)(const RunState&, const FillPiece&)) {
     session_.set_activity(RankPhase::saving, state_.step);
     (saver_.*how)(state_, [this](std::size_t piece, Range within, Elements into) {
@@ -210,22 +233,38 @@ class TrainingLoop {
   Trainer trainer_;
   SavedPieces saved_;
   Saver saver_;
+  bool save_awaits_loss_ = false;
   std::optional<Reporter> reporter_;  ///< On rank 0.
   std::optional<StepTrace> trace_;
   Clock::time_point last_step_end_;
   Clock::time_point last_save_;
 };
 
+Facts flags_to_share(const TrainingOptions& options) {
+  const std::set<std::string> allowed(options.allowed_changes.begin(), options.allowed_changes.end());
+  return {{"--fresh", options.fresh ? "--fresh" : "no --fresh"},
+          {"--trace", options.trace.empty() ? "no --trace" : "--trace"},
+          {"--allow-change", fmt::format("{}", fmt::join(allowed, " "))}};
+}
+
+/// --fresh holds until this job has carried it out, however often the job is started before that.
+bool starts_afresh(const fs::path& folder, Session& session, const TrainingOptions& options) {
+  if (!options.fresh || session.environment().restart_count == 0) return options.fresh;
+  const bool begun = was_begun_by(folder, options.restarted_as);
+  return std::ranges::count(session.gather_all(begun ? "begun" : ""), "begun") == 0;
+}
+
 }  // namespace
 
 int train(const Job& job, Session& session, const TrainingOptions& options) {
   const Config& config = job.config;
   const fs::path& output_dir = config.run.output_dir;
-  compare_ranks(job, session);
+  compare_ranks(job, session, flags_to_share(options));
+  const RankDevices devices = open_rank_devices(job, session);
   RunFolder folder(
-      config, options.fresh && session.environment().restart_count == 0,
+      config, starts_afresh(output_dir, session, options),
       {session.rank(), session.world_size(), [&](const std::string& own) { return session.gather_all(own); }});
-  RunStart start = decide_start(job, folder, options.allowed_changes);
+  RunStart start = decide_start(job, folder, options.allowed_changes, options.command);
 
   const std::int64_t done = start.state.step;
   const bool finished =
@@ -241,12 +280,11 @@ int train(const Job& job, Session& session, const TrainingOptions& options) {
   }
 
   // Whatever can still refuse the job comes before the folder changes.
-  const RankDevices devices = open_rank_devices(job, session);
   if (const std::optional<std::int64_t> free_bytes = devices.device->free_bytes())
     options.check_free_memory(*free_bytes);
   session.barrier();
 
-  folder.begin(start.description);
+  folder.begin(start.description, options.job_names);
   log_to_file(output_dir / "logs" / fmt::format("rank-{}.log", session.rank()), session.rank() == 0);
   TrainingLoop loop(job, session, options, folder, std::move(start), devices);
   try {

@@ -14,6 +14,9 @@ struct TrainingOptions {
   bool fresh = false;
   std::vector<std::string> allowed_changes;
   std::filesystem::path trace;  ///< Empty for none.
+  std::string command;          ///< As it was typed, for advice.
+  /// What those who may start this job again call it, and the names under which they may have.
+  std::vector<std::string> job_names, restarted_as;
   /// Gets what a GPU has free once it is connected, and throws if that is too little.
   std::function<void(std::int64_t)> check_free_memory;
 };

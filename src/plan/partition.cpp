@@ -95,10 +95,11 @@ struct Cut {
   std::vector<int> units;  ///< Of each chunk.
 };
 
-/// The cut into chunks that are not empty with the least score, where `score(so_far, cost)` adds a chunk.
+/// The cut with the least score into chunks that are not empty and cost `most` or less, where `score(so_far, cost)`
+/// adds a chunk.
 /// Of equal cuts, it takes the one with more in late chunks, which hold the activations of fewer micro-batches.
 template <class Score>
-Cut best_cut(const std::vector<double>& costs, int chunks, Score score) {
+Cut best_cut(const std::vector<double>& costs, int chunks, double most, Score score) {
   constexpr double never = std::numeric_limits<double>::infinity();
   const int units = static_cast<int>(costs.size());
   std::vector<double> best(units + 1, never);  // By the number of units in the chunks so far.
@@ -110,7 +111,7 @@ Cut best_cut(const std::vector<double>& costs, int chunks, Score score) {
       double cost = 0;
       for (int begin = end - 1; begin >= 0; --begin) {
         cost += costs[begin];
-        if (score(0.0, cost) > next[end] * (1 + 1e-9)) break;
+        if (cost > most * (1 + 1e-6) || score(0.0, cost) > next[end] * (1 + 1e-9)) break;
         const double total = score(best[begin], cost);
         if (total > next[end] * (1 + 1e-9)) continue;
         next[end] = total;
@@ -132,11 +133,12 @@ std::vector<int> balanced_blocks(const ModelProfile& model, int chunks, Partitio
   std::vector<double> costs;
   costs.reserve(model.units.size());
   for (const UnitProfile& unit : model.units) costs.push_back(cost_of(unit, model, measure));
-  const double pace = best_cut(costs, chunks, [](double so_far, double cost) { return std::max(so_far, cost); }).score;
-  const auto squares = [&](double so_far, double cost) {
-    return cost > pace * (1 + 1e-6) ? std::numeric_limits<double>::infinity() : so_far + (cost * cost);
-  };
-  std::vector<int> counts = best_cut(costs, chunks, squares).units;
+  // Closing each chunk once it has its share would do no worse than this.
+  const double bound = (std::reduce(costs.begin(), costs.end()) / chunks) + std::ranges::max(costs);
+  const auto slowest = [](double so_far, double cost) { return std::max(so_far, cost); };
+  const auto squares = [](double so_far, double cost) { return so_far + (cost * cost); };
+  const double pace = best_cut(costs, chunks, bound, slowest).score;
+  std::vector<int> counts = best_cut(costs, chunks, pace, squares).units;
   --counts.front();
   --counts.back();
   return counts;

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "support/error.hpp"
+#include "support/folders.hpp"
 #include "support/text.hpp"
 
 namespace zt {
@@ -35,10 +36,13 @@ File::File(const fs::path& path, Mode mode) : path_(path) {
   if (mode != Mode::read) flags = O_WRONLY | O_CREAT | (mode == Mode::create ? O_TRUNC : O_APPEND);
   std::error_code ignored;
   if (mode == Mode::read && fs::is_directory(path, ignored)) fail_to_read(path, EISDIR);
-  descriptor_ = ::open(path.c_str(), flags | O_CLOEXEC, 0666);
-  if (descriptor_ >= 0) return;
-  if (mode == Mode::read) fail_to_read(path, errno);
-  fail_to_write(path, errno);
+  const int code = outlasting_a_full_disk([&] {
+    descriptor_ = ::open(path.c_str(), flags | O_CLOEXEC, 0666);
+    return descriptor_ < 0 ? errno : 0;
+  });
+  if (code == 0) return;
+  if (mode == Mode::read) fail_to_read(path, code);
+  fail_to_write(path, code);
 }
 
 File::File(File&& other) noexcept : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
@@ -72,9 +76,13 @@ void File::read_at(std::int64_t offset, std::span<std::byte> into) const {
 
 void File::write(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
-    const ssize_t put = ::write(descriptor_, bytes.data(), bytes.size());
-    if (put < 0 && errno == EINTR) continue;
-    if (put < 0) fail_to_write(path_, errno);
+    ssize_t put = 0;
+    const int code = outlasting_a_full_disk([&] {
+      put = ::write(descriptor_, bytes.data(), bytes.size());
+      return put < 0 ? errno : 0;
+    });
+    if (code == EINTR) continue;
+    if (code != 0) fail_to_write(path_, code);
     bytes = bytes.subspan(put);
   }
 }

@@ -1,6 +1,8 @@
 #include "support/folders.hpp"
 
 #include <algorithm>
+#include <cerrno>
+#include <thread>
 
 #include "support/error.hpp"
 #include "support/text.hpp"
@@ -14,6 +16,15 @@ namespace {
 }
 
 }  // namespace
+
+int outlasting_a_full_disk(const std::function<int()>& attempt) {
+  constexpr std::chrono::milliseconds pause{100};
+  for (int pauses_left = 30;; --pauses_left) {
+    const int code = attempt();
+    if ((code != ENOSPC && code != EDQUOT) || pauses_left == 0) return code;
+    std::this_thread::sleep_for(pause);
+  }
+}
 
 bool is_present(const fs::path& path) {
   std::error_code ignored;
@@ -41,13 +52,19 @@ std::vector<std::string> names_in(const fs::path& folder) {
 
 void make_folders(const fs::path& folder) {
   std::error_code error;
-  fs::create_directories(folder, error);
+  outlasting_a_full_disk([&] {
+    fs::create_directories(folder, error);
+    return error.value();
+  });
   if (error) fail(folder, "make this folder", error);
 }
 
 void move_path(const fs::path& from, const fs::path& to) {
   std::error_code error;
-  fs::rename(from, to, error);
+  outlasting_a_full_disk([&] {
+    fs::rename(from, to, error);
+    return error.value();
+  });
   if (error) fail(from, fmt::format("move it to {}", to.string()), error);
 }
 

@@ -3,6 +3,7 @@
 // Folders and the names in them. A failure to change one is a RunError that names the path and the cause.
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,10 @@ namespace zt {
 
 /// Marks hidden folders that are being filled or emptied. One that no live job owns may be removed.
 inline constexpr std::string_view partial_suffix = ".partial";
+
+/// Calls `attempt`, which gives 0 or an errno value, again for 3 seconds while the disk is full: a shared one often is
+/// for a moment only.
+int outlasting_a_full_disk(const std::function<int()>& attempt);
 
 /// Whether anything has this name, a dangling link included.
 bool is_present(const fs::path& path);

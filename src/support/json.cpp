@@ -1,5 +1,9 @@
 #include "support/json.hpp"
 
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
 #include <nlohmann/json.hpp>
 
 #include "support/error.hpp"
@@ -8,7 +12,29 @@
 namespace zt {
 namespace {
 
-bool nests_too_deeply(std::string_view text) {
+/// The library takes no number that is not finite, so each passes through it as a string that starts with a NUL.
+struct Unbounded {
+  std::string_view word;
+  double value;
+
+  [[nodiscard]] std::string stand_in() const { return '\0' + std::string(word); }
+};
+constexpr double infinity = std::numeric_limits<double>::infinity();
+constexpr std::array<Unbounded, 3> unbounded{
+    {{"NaN", std::numeric_limits<double>::quiet_NaN()}, {"Infinity", infinity}, {"-Infinity", -infinity}}};
+
+template <class Visit>
+void for_each_leaf(Json& json, const Visit& visit) {
+  if (!json.is_structured()) return visit(json);
+  for (Json& item : json) for_each_leaf(item, visit);
+}
+
+/// Checks the limits. Returns the text with stand-ins, or nothing if it needs none.
+std::string survey(std::string_view text, std::string_view where, std::int64_t most_values) {
+  constexpr std::string_view way_out = "check that it is the file you meant";
+  std::string mended;
+  std::size_t copied = 0;
+  std::int64_t values = 0;
   int depth = 0;
   bool in_string = false;
   for (std::size_t i = 0; i < text.size(); ++i) {
@@ -17,24 +43,43 @@ bool nests_too_deeply(std::string_view text) {
       in_string = !in_string;
     } else if (in_string) {
       if (letter == '\\') ++i;
-    } else if (letter == '[' || letter == '{') {
-      if (++depth > json_nesting_limit) return true;
+    } else if (letter == '[' || letter == '{' || letter == ',') {
+      if (letter != ',' && ++depth > json_nesting_limit) {
+        throw InputError("{}: the JSON nests deeper than the limit of {} levels; {}", where, json_nesting_limit,
+                         way_out);
+      }
+      ++values;
     } else if (letter == ']' || letter == '}') {
       --depth;
+    } else if (letter == 'N' || letter == 'I' || letter == '-') {
+      const auto* number =
+          std::ranges::find_if(unbounded, [&](const Unbounded& one) { return text.substr(i).starts_with(one.word); });
+      if (number == unbounded.end()) continue;
+      mended.append(text.substr(copied, i - copied)).append(json_string(number->stand_in()));
+      copied = i + number->word.size();
+      i = copied - 1;
+      ++values;
+    }
+    if (values > most_values) {
+      throw InputError("{}: the JSON has more than the limit of {} values; {}", where, most_values, way_out);
     }
   }
-  return false;
+  return mended.empty() ? mended : mended.append(text.substr(copied));
 }
 
 }  // namespace
 
-Json parse_json(std::string_view text, std::string_view where) {
-  if (nests_too_deeply(text)) {
-    throw InputError("{}: the JSON nests deeper than the limit of {} levels; check that it is the file you meant",
-                     where, json_nesting_limit);
-  }
+Json parse_json(std::string_view text, std::string_view where, std::int64_t most_values) {
+  const std::string mended = survey(text, where, most_values);
   try {
-    return Json::parse(text.begin(), text.end());
+    if (mended.empty()) return Json::parse(text.begin(), text.end());
+    Json json = Json::parse(mended);
+    for_each_leaf(json, [](Json& leaf) {
+      for (const Unbounded& number : unbounded) {
+        if (leaf.is_string() && leaf.get_ref<std::string&>() == number.stand_in()) leaf = number.value;
+      }
+    });
+    return json;
   } catch (const Json::exception& error) {
     // The library's text is "[its own code] cause; last read: 'any amount of input'".
     std::string_view cause = error.what();
@@ -43,6 +88,24 @@ Json parse_json(std::string_view text, std::string_view where) {
     cause = cause.substr(0, std::min(cause.find("; last read"), longest_cause));
     throw InputError("{}: not valid JSON ({}); mend it, or fetch the file again", where, cause);
   }
+}
+
+std::string format_json(Json json, int indent) {
+  for_each_leaf(json, [](Json& leaf) {
+    if (!leaf.is_number_float()) return;
+    const auto value = leaf.get<double>();
+    for (const Unbounded& number : unbounded) {
+      if (std::isnan(value) ? std::isnan(number.value) : value == number.value) leaf = number.stand_in();
+    }
+  });
+  std::string text = json.dump(indent, ' ', false, Json::error_handler_t::replace);
+  for (const Unbounded& number : unbounded) {
+    const std::string quoted = json_string(number.stand_in());
+    for (std::size_t at = text.find(quoted); at != std::string::npos; at = text.find(quoted, at)) {
+      text.replace(at, quoted.size(), number.word);
+    }
+  }
+  return text;
 }
 
 Json read_json(const std::filesystem::path& path, std::int64_t limit_bytes) {

@@ -6,7 +6,10 @@
 #include <spdlog/sinks/stdout_sinks.h>
 #include <unistd.h>
 
+#include <mutex>
+
 #include "support/error.hpp"
+#include "support/printable.hpp"
 #include "support/text.hpp"
 
 namespace zt {
@@ -26,12 +29,17 @@ spdlog::logger& logger() {
     auto* made = new spdlog::logger("zerotrain", {console, std::make_shared<EarlyLines>(most_early_lines)});
     made->set_level(spdlog::level::debug);
     made->flush_on(spdlog::level::debug);
+    made->set_error_handler([console](const std::string& cause) {
+      static std::once_flag once;
+      const std::string text = printable("warning: the log is losing lines: " + cause);
+      std::call_once(once, [&] { console->log({"", spdlog::level::warn, text}); });
+    });
     return made;
   }();
   return *instance;
 }
 
-void write(spdlog::level::level_enum level, std::string_view text) { logger().log(level, text); }
+void write(spdlog::level::level_enum level, std::string_view text) { logger().log(level, printable(text)); }
 
 }  // namespace
 

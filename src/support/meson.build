@@ -1,17 +1,27 @@
-support_uses = [fmt_dep, spdlog_dep, json_dep, threads_dep, declare_dependency(include_directories: includes)]
+support_uses = [
+  fmt_dep,
+  spdlog_dep,
+  json_dep,
+  threads_dep,
+  utf8proc_dep,
+  declare_dependency(include_directories: includes),
+]
 support_dep = declare_dependency(
   link_with: static_library(
     'support',
     files(
       'dtype.cpp',
       'error.cpp',
+      'file_stamp.cpp',
       'files.cpp',
       'folders.cpp',
       'json.cpp',
       'log.cpp',
       'machine.cpp',
+      'printable.cpp',
       'random.cpp',
       'text.cpp',
+      'unfinished.cpp',
       'wording.cpp',
       'wrap.cpp',
     ),

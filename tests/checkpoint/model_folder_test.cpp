@@ -123,6 +123,7 @@ TEST_CASE("a hub id is found in the cache, or downloaded, or answered with the c
   Scratch scratch;
   const Variables variables({{"HF_HOME", scratch.path().string()},
                              {"HF_HUB_CACHE", ""},
+                             {"ZEROTRAIN_DATA_CACHE", (scratch / "cache").string()},
                              {"HUGGINGFACE_HUB_CACHE", ""},
                              {"HF_HUB_OFFLINE", ""},
                              {"TRANSFORMERS_OFFLINE", ""},

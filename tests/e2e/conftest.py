@@ -1,10 +1,8 @@
 import functools
 import os
-import subprocess
-from pathlib import Path
 
 import pytest
-from harness import TINY_LLAMA, tiny_settings
+from harness import TINY_LLAMA, build_shim, tiny_settings
 from jobs import Jobs
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -34,15 +32,7 @@ def jobs():
 @pytest.fixture(scope="session")
 def shim(tmp_path_factory):
     """Gives the library, to be preloaded, that a NAME.cpp in this folder compiles to."""
-
-    @functools.cache
-    def build(name):
-        library = tmp_path_factory.mktemp("shim") / f"{name}.so"
-        source = Path(__file__).with_name(f"{name}.cpp")
-        subprocess.run([*os.environ.get("CXX", "c++").split(), "-shared", "-fPIC", "-o", library, source], check=True)
-        return library
-
-    return build
+    return functools.cache(lambda name: build_shim(name, tmp_path_factory.mktemp("shim")))
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,14 @@
 // Preloaded into the binary, this makes writes misbehave if their file's path matches the glob FAULT_PATH.
-// FAULT is "full", "kill" (half way through the write), or a number of seconds to take.
+// FAULT is "full", "kill" (half way through the write), or a number of seconds to take. If FAULT_WHILE is set, they
+// misbehave only while that file exists. FREE_BYTES is what every disk claims to have free.
 
+#include <dlfcn.h>
 #include <fnmatch.h>
+#include <sys/statvfs.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
@@ -16,6 +20,7 @@ namespace {
 
 bool is_affected(int descriptor) {
   const char* pattern = std::getenv("FAULT_PATH");
+  if (const char* flag = std::getenv("FAULT_WHILE"); flag != nullptr && ::access(flag, F_OK) != 0) return false;
   std::array<char, 64> link{};
   std::array<char, 4096> path{};
   std::snprintf(link.data(), link.size(), "/proc/self/fd/%d", descriptor);
@@ -25,9 +30,20 @@ bool is_affected(int descriptor) {
 
 }  // namespace
 
+extern "C" int statvfs(const char* path, struct statvfs* found) noexcept {
+  const int result = reinterpret_cast<decltype(&statvfs)>(::dlsym(RTLD_NEXT, "statvfs"))(path, found);
+  if (const char* bytes = std::getenv("FREE_BYTES"))
+    found->f_bavail = std::strtoul(bytes, nullptr, 10) / found->f_frsize;
+  return result;
+}
+
 extern "C" ssize_t write(int descriptor, const void* bytes, size_t count) {
   if (const char* fault = std::getenv("FAULT"); fault != nullptr && is_affected(descriptor)) {
     if (std::strcmp(fault, "full") == 0) {
+      // A real disk first takes what fits in the file's last block.
+      constexpr off_t block_bytes = 64;
+      const off_t room = -::lseek(descriptor, 0, SEEK_END) & (block_bytes - 1);
+      if (room > 0) return ::syscall(SYS_write, descriptor, bytes, std::min<size_t>(count, room));
       errno = ENOSPC;
       return -1;
     }

@@ -76,9 +76,19 @@ def tiny_settings(folder, model=None):
     }
 
 
+def build_shim(name, folder):
+    """Compiles NAME.cpp, beside this file, to a library that can be preloaded."""
+    library = folder / f"{name}.so"
+    source = Path(__file__).with_name(f"{name}.cpp")
+    subprocess.run(
+        [*os.environ.get("CXX", "c++").split(), "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True
+    )
+    return library
+
+
 def environment(**more):
     """This process's, less whatever would make the binary take itself for a rank."""
-    ranks = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "PMI", "TORCHELASTIC_")
+    ranks = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "PMI", "TORCHELASTIC_", "PET_")
     return {**{k: v for k, v in os.environ.items() if not k.startswith(ranks)}, **{k: str(v) for k, v in more.items()}}
 
 

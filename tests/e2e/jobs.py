@@ -114,9 +114,10 @@ class Jobs(contextlib.ExitStack):
         config = settings if isinstance(settings, Path) else config_beside_output(settings)
         return self.run(*under, BINARY, "--config", config, *arguments, **options)
 
-    def train_on_nodes(self, settings, *arguments, ranks_per_node=1):
-        """Two launchers that meet on loopback. Node 1 starts first."""
+    def train_on_nodes(self, settings, *arguments, ranks_per_node=1, on_node_1=(), **options):
+        """Two launchers that meet on loopback. Node 1 starts first, and alone gets the flags `on_node_1`."""
         config = config_beside_output(settings)
         flags = ["--nnodes", 2, "--nproc-per-node", ranks_per_node, "--master-port", free_port(), *arguments]
         flags += ["--master-addr", "127.0.0.1"]
-        return [self.train(config, *flags, "--node-rank", node) for node in (1, 0)][::-1]
+        second = self.train(config, *flags, "--node-rank", 1, *on_node_1, **options)
+        return [self.train(config, *flags, "--node-rank", 0, **options), second]

@@ -178,8 +178,8 @@ def test_a_slow_save_trips_no_timeout_and_meanwhile_a_second_job_is_refused(sett
     assert Run(folder).column("step") == [1, 2, 3]
 
 
-def test_seeded_kills_end_in_the_bits_of_an_unbroken_run(tmp_path):
-    assert survive_kills(tmp_path, kills=4, seed=1)["kills"] == 4
+def test_seeded_accidents_end_in_the_bits_of_an_unbroken_run(tmp_path):
+    assert survive_kills(tmp_path, kills=4, seed=1)["accidents"] == 4
 
 
 def test_checkpoint_from_branches_a_run(finished_once, tmp_path):
@@ -197,6 +197,5 @@ def test_a_checkpoint_of_format_1_still_exports_and_resumes(tmp_path):
     weights = (tmp_path / "model/model.safetensors").read_bytes()
     data = weights[8 + int.from_bytes(weights[:8], "little") :]
     assert hashlib.sha256(data).hexdigest() == expected["weights_sha256"]
-    # The data has moved since it was saved, and nothing else has changed.
-    zerotrain("--config", folder / "run.toml", "--set", "run.steps=4", "--allow-change", "data.train")
+    zerotrain("--config", folder / "run.toml", "--set", "run.steps=4")
     assert_close(Run(folder / "out").column("loss"), expected["losses_of_steps_3_and_4"], 1e-5)

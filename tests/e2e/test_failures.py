@@ -4,10 +4,11 @@ import os
 import signal
 import socket
 import time
+from pathlib import Path
 
 import pytest
-from harness import Run, random_tokens, train, write_tokens
-from jobs import is_alive, logged_steps, read_process, wait_until
+from harness import Run, config_beside_output, random_tokens, train, write_tokens
+from jobs import free_port, is_alive, logged_steps, read_process, wait_until
 
 HOST = socket.gethostname()
 
@@ -31,6 +32,12 @@ def assert_saved_every_step(folder):
     assert (folder / f"checkpoints/step-{steps}/manifest.json").exists()
     assert not (folder / "final").exists()
     return steps
+
+
+def listening_ports(pid):
+    own = {os.readlink(entry) for entry in Path(f"/proc/{pid}/fd").iterdir() if entry.is_socket()}
+    sockets = [line.split() for name in ("tcp", "tcp6") for line in read_process(pid, f"net/{name}").splitlines()[1:]]
+    return {int(row[1].split(":")[1], 16) for row in sockets if row[3] == "0A" and f"socket:[{row[9]}]" in own}
 
 
 def holds_back(pid, number):
@@ -60,6 +67,35 @@ def test_a_stalled_rank_is_noticed_though_it_has_no_peer(endless, folder, jobs):
     job.wait_for_step(folder, 1)
     os.kill(job.children[0], signal.SIGSTOP)
     assert f"rank 0 on {HOST} stalled" in job.ends(1, within=10)
+
+
+def test_a_job_of_one_rank_that_hangs_is_ended_by_the_timeout(endless, jobs, faulty_disk):
+    job = jobs.train(endless | {"launch.timeout_seconds": 2}, env=faulty_disk("100", "*/metrics.jsonl"))
+    assert f"rank 0 on {HOST} stalled while training (step 1" in job.ends(1, within=30)
+
+
+def test_under_nohup_a_hangup_is_no_request_to_stop(endless, folder, jobs):
+    job = jobs.train(endless, "--nproc-per-node", 2, under=["nohup"])
+    job.wait_for_step(folder, 1)
+    os.killpg(job.pid, signal.SIGHUP)
+    job.wait_for_step(folder, logged_steps(folder) + 5)
+
+
+def test_idle_clients_do_not_use_up_a_jobs_descriptors(endless, folder, jobs):
+    limited = ["prlimit", "--nofile=256:256"]
+    meeting = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    config = config_beside_output(endless | {"checkpoint.every": 1})
+    first, _ = (jobs.train(config, under=limited, env=meeting | {"RANK": rank}) for rank in (0, 1))
+    first.wait_for_step(folder, 1)
+    ports = listening_ports(first.pid)
+    assert meeting["MASTER_PORT"] in ports and len(ports) == 2
+    idle = {
+        port: [jobs.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in range(300)] for port in ports
+    }
+    first.wait_for_step(folder, logged_steps(folder) + 5)
+    (heartbeats,) = ports - {meeting["MASTER_PORT"]}
+    idle[heartbeats][-1].settimeout(20)
+    assert idle[heartbeats][-1].recv(1) == b""
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -93,6 +129,7 @@ def test_max_restarts_restarts_all_nodes_from_the_checkpoint_and_fresh_counts_on
         (signal.SIGINT, "launcher"),
         (signal.SIGTERM, "launcher"),
         (signal.SIGUSR1, "last rank"),
+        (signal.SIGHUP, "process group"),
         (signal.SIGINT, "process group"),
     ],
 )

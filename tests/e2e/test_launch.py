@@ -118,7 +118,9 @@ def test_ranks_do_not_outlive_an_mpirun_that_is_killed(settings, jobs):
 
 def test_tasks_of_srun_are_ranks(settings, jobs, check):
     config = config_beside_output(settings)
-    tasks = [jobs.train(config, env=slurm_task(task, tasks=4, nodes=2)) for task in range(4)]
+    # As under a wrapper script, in a job that was submitted from an interactive shell.
+    inherited = {"SLURM_PTY_PORT": 40000, "SLURM_TASK_PID": os.getpid()}
+    tasks = [jobs.train(config, env=slurm_task(task, tasks=4, nodes=2) | inherited) for task in range(4)]
     assert "under srun" in [task.ends() for task in tasks][0]
     check(ranks=4)
 
@@ -127,6 +129,39 @@ def test_a_batch_script_is_not_a_task_of_srun(settings, check):
     batch = {name: value for name, value in slurm_task(0, tasks=4, nodes=1).items() if name != "SLURM_STEP_ID"}
     train(settings, env=batch | {"ENVIRONMENT": "BATCH"})
     check(ranks=1)
+
+
+@pytest.mark.parametrize("flags", [[], ["--standalone"]])
+def test_the_shell_of_srun_pty_launches_its_own_ranks(settings, check, flags):
+    shell = slurm_task(0, tasks=4, nodes=2) | {"SLURM_PTY_PORT": 40000}
+    train(settings | {"launch.nproc_per_node": 2}, *flags, env=shell, timeout=60)
+    check(ranks=2)
+
+
+@pytest.mark.parametrize("as_kubeflow", [False, True])
+def test_torchruns_variables_stand_for_its_flags(settings, jobs, check, as_kubeflow):
+    config = config_beside_output(settings)
+    env = {"PET_NNODES": 2, "PET_MASTER_PORT": free_port(), "PET_NPROC_PER_NODE": 2, "PET_STANDALONE": 0}
+    nodes = [
+        jobs.train(
+            config,
+            "--nproc-per-node=1",
+            env=env | {"PET_NODE_RANK": node} | ({"RANK": node, "WORLD_SIZE": 4} if as_kubeflow else {}),
+        )
+        for node in (0, 1)
+    ]
+    for number, node in enumerate(nodes):
+        assert f"as node {number} of 2, in a world of 2" in node.ends()
+    check(ranks=2)
+
+
+def test_torchruns_other_flags_get_a_notice_each(settings, check):
+    flags = ["--tee=3", "--log_dir=logs", "--local-addr=127.0.0.1", "--monitor-interval=1", "--role=trainer"]
+    said = train(settings, *flags, "--rdzv-conf", "join_timeout=60,is_host=1", ranks=2).stderr
+    for name in ["--tee", "--log-dir", "--local-addr", "--monitor-interval", "--role", "--rdzv-conf is_host=1"]:
+        assert said.count(f"notice: {name} has no effect") == 1, said
+    assert "join_timeout=60" not in said
+    check(ranks=2)
 
 
 def test_the_sbatch_example_saves_and_requeues_and_the_requeued_job_resumes(settings, jobs, tmp_path):
@@ -172,6 +207,7 @@ def test_the_sbatch_example_saves_and_requeues_and_the_requeued_job_resumes(sett
         ("--nproc-per-nod 2", {}, ["did you mean --nproc-per-node"]),
         ("--rdzv-backend etcd", {}, ["etcd", "static, c10d"]),
         ("--nproc-per-node 4", {"RANK": 0, "WORLD_SIZE": 2}, ["--nproc-per-node", "WORLD_SIZE is 2"]),
+        ("", {"PET_NODE_RANK": 1}, ["--node-rank 1", "PET_NODE_RANK=1"]),
         ("", {"RANK": 2, "WORLD_SIZE": 2}, ["RANK is 2"]),
         ("", {"RANK": 1, "WORLD_SIZE": 2}, ["MASTER_ADDR"]),
     ],
@@ -190,16 +226,53 @@ def test_a_port_in_use_is_refused(settings):
 
 @pytest.mark.parametrize(
     ("own_flags", "words"),
-    [(["--set", "optimizer.lr=0.007"], ["optimizer", "0.007", "0.003"]), (["--max-restarts", 1], ["--max-restarts 1"])],
-    ids=["config", "flags"],
+    [
+        (["--set", "optimizer.lr=0.007"], ["optimizer", "0.007", "0.003"]),
+        (["--max-restarts", 1], ["--max-restarts 1"]),
+        (["--allow-change", "optimizer.lr"], ["--allow-change", "optimizer.lr"]),
+        (["--set", "optimizer.lrr=0.1"], ["optimizer.lrr", "did you mean"]),
+        (["--config", "absent.toml"], ["absent.toml"]),
+        (["--frehs"], ["did you mean --fresh"]),
+    ],
+    ids=["config", "launcher's flag", "rank's flag", "misspelt key", "no file", "misspelt flag"],
 )
-def test_nodes_that_differ_are_refused_on_both(settings, jobs, own_flags, words):
-    config = config_beside_output(settings)
-    flags = ["--nnodes", 2, "--nproc-per-node", 1, "--master-port", free_port()]
-    for node in (jobs.train(config, *flags), jobs.train(config, *flags, "--node-rank", 1, *own_flags)):
-        said = node.ends(2)
+def test_a_node_that_differs_or_cannot_start_ends_both(settings, jobs, own_flags, words):
+    for node in jobs.train_on_nodes(settings, on_node_1=own_flags):
+        said = node.ends(2, within=30)
         assert all(word in said for word in words), said
     assert not settings["run.output_dir"].exists()
+
+
+def test_node_0_that_cannot_start_waits_a_little_to_tell_a_later_one(settings, jobs):
+    config = config_beside_output(settings)
+    flags = ["--nnodes", 2, "--nproc-per-node", 1, "--master-port", free_port()]
+    first = jobs.train(config, *flags, "--set", "optimizer.lrr=1")
+    first.wait_until(lambda: "optimizer.lrr" in first.said)
+    assert f"node 0 on {HOST} cannot start" in jobs.train(config, *flags, "--node-rank", 1).ends(2, within=30)
+    assert first.ends(2, within=5).count("did you mean") == 1
+
+
+def test_a_task_of_srun_that_cannot_read_its_config_ends_the_others(settings, jobs, tmp_path):
+    configs = [config_beside_output(settings), tmp_path / "absent.toml"]
+    tasks = [jobs.train(config, env=slurm_task(task, tasks=2, nodes=2)) for task, config in enumerate(configs)]
+    assert "absent.toml" in [task.ends(2, within=30) for task in tasks][0]
+
+
+def test_fresh_on_one_node_alone_moves_nothing(settings, jobs):
+    run = train(settings)
+    for node in jobs.train_on_nodes(settings, on_node_1=["--fresh"]):
+        assert "differ in --fresh" in node.ends(2)
+    assert run.final.exists() and not (run.folder / "earlier-1").exists()
+
+
+def test_nodes_with_other_weights_under_one_name_are_refused(settings, jobs, tmp_path):
+    folders = [tmp_path / name for name in "ab"]
+    for seed, folder in enumerate(folders):
+        train(settings | {"run.output_dir": folder / "base", "run.seed": seed, "run.steps": 1})
+    config = config_beside_output(tiny_settings(tmp_path, "/proc/self/cwd/base/final"))
+    flags = ["--nnodes", 2, "--nproc-per-node", 1, "--master-port", free_port()]
+    for node in [jobs.train(config, *flags, "--node-rank", n, cwd=cwd) for n, cwd in enumerate(folders)]:
+        assert "the ranks differ in model's weights" in node.ends(2)
 
 
 def test_nodes_with_other_data_under_one_name_are_refused(settings, jobs, tmp_path):

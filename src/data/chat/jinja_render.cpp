@@ -9,7 +9,8 @@ namespace {
 using Kind = Node::Kind;
 
 constexpr std::int64_t step_limit = 20'000'000;
-constexpr int call_limit = 8;  ///< Each call may nest as deeply as a whole template, on the same stack.
+constexpr int call_limit = 8;                 ///< Each call may nest as deeply as a whole template, on the same stack.
+constexpr std::int64_t steps_per_scope = 16;  ///< A round of a loop, or a call, takes as long as so many values.
 constexpr std::int64_t weight_per_step = 8;
 constexpr std::int64_t shared_weight_per_step = 1024;
 
@@ -21,6 +22,7 @@ class Renderer {
 
   Flow execute(const Node& node, Text& output) {
     const std::vector<Node>& children = node.children;
+    spend(1);
     switch (node.kind) {
       case Kind::print:
         output.append(to_text(evaluate(children[0])));
@@ -47,12 +49,16 @@ class Renderer {
   }
 
  private:
+  void spend(std::int64_t steps) {
+    steps_ += steps;
+    if (steps_ > step_limit) unsupported("more than 20 million steps to run");
+  }
+
   /// A value that may have been made anew counts for more the larger it is, which bounds time and memory.
   Value evaluate(const Node& node) {
     Value value = compute(node);
     const bool is_shared = node.kind == Kind::variable || node.kind == Kind::item || node.kind == Kind::constant;
-    steps_ += 1 + (value.weight / (is_shared ? shared_weight_per_step : weight_per_step));
-    if (steps_ > step_limit) unsupported("more than 20 million steps to run");
+    spend(1 + (value.weight / (is_shared ? shared_weight_per_step : weight_per_step)));
     return value;
   }
 
@@ -133,6 +139,7 @@ class Renderer {
   /// A macro sees its parameters and the template's own variables, but not its caller's.
   Value call_macro(const Node& macro, const Arguments& arguments) {
     if (++calls_ > call_limit) unsupported("macros that call each other more than 8 deep");
+    spend(steps_per_scope + std::ssize(macro.children));
     std::vector<Fields> callers(std::make_move_iterator(scopes_.begin() + 1), std::make_move_iterator(scopes_.end()));
     scopes_.resize(1);
     scopes_.emplace_back();
@@ -164,6 +171,7 @@ class Renderer {
 
   /// Each round of a loop has variables of its own.
   void enter_round(const Node& variables, const Value& item) {
+    spend(steps_per_scope + std::ssize(variables.children));
     scopes_.emplace_back();
     for (std::int64_t i = 0; i < std::ssize(variables.children); ++i) {
       assign(variables.children[i], variables.children.size() == 1 ? item : item_at(item, integer(i)));

@@ -1,5 +1,6 @@
 #include "data/files/records.hpp"
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "data/tokenizer/unicode.hpp"
@@ -13,10 +14,11 @@ namespace {
 constexpr std::string_view known_shapes =
     R"(give "text"; "prompt" and "completion"; "messages"; "conversations"; or "instruction" and "output")";
 
-/// Tables that were exported from columns have null where a row lacks a field.
+/// Tables that were exported from columns have null where a row lacks a field, or NaN if they come from pandas.
 const Json* member(const Json& object, const char* key) {
   const auto found = object.find(key);
-  return found == object.end() || found->is_null() ? nullptr : &*found;
+  if (found == object.end() || found->is_null()) return nullptr;
+  return found->is_number_float() && std::isnan(found->get<double>()) ? nullptr : &*found;
 }
 
 const std::string& text_of(const Json* value, const char* key, std::string_view where) {
@@ -147,7 +149,8 @@ Instruction parse_instruction(const Json& object, std::string_view where) {
 /// The parser counts lines from this one, and its advice is for whole files.
 Json parse_line(std::string_view line, std::string_view where) {
   try {
-    return parse_json(line, where);
+    constexpr std::int64_t most_values = 1'000'000;
+    return parse_json(line, where, most_values);
   } catch (const InputError& error) {
     const std::string_view text = error.what();
     throw InputError("{}; each line must be one JSON object in UTF-8, so mend or remove this one",

@@ -1,7 +1,6 @@
 #include "data/files/shard_writer.hpp"
 
 #include <sys/file.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -81,11 +80,9 @@ ShardWriter::ShardWriter(const fs::path& shard, std::int64_t vocab_size)
     : shard_(shard),
       width_(vocab_size <= uint16_ids ? IdWidth::two : IdWidth::four),
       ids_(claim(shard)),
+      unfinished_{Unfinished(ids_.path()), Unfinished(starts_file(shard)),
+                  Unfinished(partial(megatron_index_of(shard)))},
       starts_(starts_file(shard), File::Mode::create) {}
-
-ShardWriter::~ShardWriter() {
-  for (const fs::path& path : {partial(megatron_index_of(shard_)), starts_.path(), ids_.path()}) ::unlink(path.c_str());
-}
 
 void ShardWriter::add(std::span<const FlaggedToken> tokens) {
   for (const FlaggedToken token : tokens) {

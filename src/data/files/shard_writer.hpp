@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -7,6 +8,7 @@
 #include "data/files/shard.hpp"
 #include "data/token.hpp"
 #include "support/files.hpp"
+#include "support/unfinished.hpp"
 
 namespace zt::data {
 
@@ -15,9 +17,6 @@ class ShardWriter {
  public:
   /// `shard` is the .bin. One that exists, or that cannot be written, is an InputError.
   ShardWriter(const fs::path& shard, std::int64_t vocab_size);
-  ShardWriter(const ShardWriter&) = delete;
-  ShardWriter& operator=(const ShardWriter&) = delete;
-  ~ShardWriter();
 
   /// A document may run on from one call into the next.
   void add(std::span<const FlaggedToken> tokens);
@@ -33,7 +32,8 @@ class ShardWriter {
   fs::path shard_;
   IdWidth width_;
   File ids_;
-  File starts_;  ///< The first token of each document, and then the end.
+  std::array<Unfinished, 3> unfinished_;  ///< After the lock that `ids_` takes, so that they are ours.
+  File starts_;                           ///< The first token of each document, and then the end.
   std::vector<std::int64_t> new_starts_;
   std::int64_t tokens_ = 0;
   std::int64_t documents_ = 0;

@@ -66,7 +66,6 @@ std::string record(std::int64_t step, const std::string& content) {
 fs::path next_file(const fs::path& folder) {
   constexpr std::string_view prefix = "events.out.tfevents.";
   std::error_code error;
-  fs::create_directories(folder, error);
   auto stamp = static_cast<std::int64_t>(unix_seconds());
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
     const std::string name = entry.path().filename().string();
@@ -88,9 +87,9 @@ std::uint32_t crc32c(std::string_view bytes) {
   return ~crc;
 }
 
-EventFile::EventFile(const fs::path& folder, std::int64_t resumed_step) : file_(next_file(folder), File::Mode::create) {
+EventFile::EventFile(const fs::path& folder, std::int64_t resumed_step) : file_(next_file(folder), 0) {
   const std::string start = delimited(event_session_log, key(session_log_status, Wire::varint) + varint(status_start));
-  file_.write(record(0, delimited(event_file_version, "brain.Event:2")) + record(resumed_step + 1, start));
+  file_.append(record(0, delimited(event_file_version, "brain.Event:2")) + record(resumed_step + 1, start));
 }
 
 void EventFile::add(std::int64_t step, std::span<const Scalar> scalars) {
@@ -100,7 +99,7 @@ void EventFile::add(std::int64_t step, std::span<const Scalar> scalars) {
     summary += delimited(summary_value, delimited(value_tag, scalar.tag) + key(value_simple_value, Wire::fixed32) +
                                             bytes_of(static_cast<float>(scalar.value)));
   }
-  file_.write(record(step, delimited(event_summary, summary)));
+  file_.append(record(step, delimited(event_summary, summary)));
 }
 
 }  // namespace zt

@@ -6,7 +6,7 @@
 #include <span>
 #include <string_view>
 
-#include "support/files.hpp"
+#include "report/progress/record_file.hpp"
 
 namespace zt {
 
@@ -25,7 +25,7 @@ class EventFile {
   void add(std::int64_t step, std::span<const Scalar> scalars);
 
  private:
-  File file_;
+  RecordFile file_;
 };
 
 /// The Castagnoli CRC that frames each record.

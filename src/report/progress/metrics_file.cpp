@@ -1,13 +1,10 @@
 #include "report/progress/metrics_file.hpp"
 
-#include <unistd.h>
+#include <fmt/format.h>
 
-#include <cerrno>
 #include <charconv>
 #include <cmath>
 #include <limits>
-
-#include "support/error.hpp"
 
 namespace zt {
 namespace {
@@ -33,32 +30,28 @@ std::optional<double> number_at(std::string_view line, std::string_view quoted_k
 
 }  // namespace
 
-MetricsFile::MetricsFile(const fs::path& path, std::int64_t resumed_step) : file_(path, File::Mode::append) {
+MetricsFile::MetricsFile(const fs::path& path, std::int64_t resumed_step)
+    : file_(path, read_history(path, resumed_step)) {}
+
+std::int64_t MetricsFile::read_history(const fs::path& path, std::int64_t resumed_step) {
+  std::error_code ignored;
+  if (!fs::exists(path, ignored)) return 0;
+  const MappedFile mapped(path);
+  const std::string_view text(reinterpret_cast<const char*>(mapped.bytes().data()), mapped.bytes().size());
   std::size_t kept = 0;
-  {
-    const MappedFile mapped(path);
-    const std::string_view text(reinterpret_cast<const char*>(mapped.bytes().data()), mapped.bytes().size());
-    for (std::size_t end = text.find('\n'); end != std::string_view::npos;
-         kept = end + 1, end = text.find('\n', kept)) {
-      const std::string_view line = text.substr(kept, end - kept);
-      const double step = number_at(line, R"("step")").value_or(not_a_number);
-      // After a power cut, a file's last blocks may read as zeros.
-      if (step > static_cast<double>(resumed_step) || line.find('\0') != std::string_view::npos) break;
-      trailing_validation_.reset();
-      if (const auto loss = number_at(line, R"("loss")")) history_.losses.push_back(static_cast<float>(*loss));
-      if (const auto loss = number_at(line, R"("val_loss")"); loss && step >= 0) {
-        history_.validation = ValidationResult{static_cast<std::int64_t>(step), *loss};
-        trailing_validation_ = static_cast<std::int64_t>(kept);
-      }
+  for (std::size_t end = text.find('\n'); end != std::string_view::npos; kept = end + 1, end = text.find('\n', kept)) {
+    const std::string_view line = text.substr(kept, end - kept);
+    const double step = number_at(line, R"("step")").value_or(not_a_number);
+    // After a power cut, a file's last blocks may read as zeros.
+    if (step > static_cast<double>(resumed_step) || line.find('\0') != std::string_view::npos) break;
+    trailing_validation_.reset();
+    if (const auto loss = number_at(line, R"("loss")")) history_.losses.push_back(static_cast<float>(*loss));
+    if (const auto loss = number_at(line, R"("val_loss")"); loss && step >= 0) {
+      history_.validation = ValidationResult{static_cast<std::int64_t>(step), *loss};
+      trailing_validation_ = static_cast<std::int64_t>(kept);
     }
   }
-  if (static_cast<std::int64_t>(kept) < file_.size()) cut_to(static_cast<std::int64_t>(kept));
-}
-
-void MetricsFile::cut_to(std::int64_t bytes) {
-  if (::ftruncate(file_.descriptor(), bytes) != 0) {
-    throw RunError("{}: cannot shorten it: {}; check its permissions", file_.path().string(), describe_errno(errno));
-  }
+  return static_cast<std::int64_t>(kept);
 }
 
 void MetricsFile::add(const StepRecord& record) {
@@ -72,17 +65,17 @@ void MetricsFile::add(const StepRecord& record) {
   if (record.loss_scale) line += R"(, "loss_scale": )" + json_number(*record.loss_scale);
   if (record.mfu) line += R"(, "mfu": )" + json_number(*record.mfu);
   if (record.allocations) line += fmt::format(R"(, "allocations": {})", *record.allocations);
-  file_.write(line + "}\n");
+  file_.append(line + "}\n");
   if (std::isfinite(record.loss)) history_.losses.push_back(static_cast<float>(record.loss));
   trailing_validation_.reset();
 }
 
 void MetricsFile::add(const ValidationResult& result) {
   if (trailing_validation_ && history_.validation && history_.validation->step == result.step) {
-    cut_to(*trailing_validation_);
+    file_.cut_to(*trailing_validation_);
   }
   trailing_validation_ = file_.size();
-  file_.write(fmt::format("{{\"step\": {}, \"val_loss\": {}}}\n", result.step, json_number(result.loss)));
+  file_.append(fmt::format("{{\"step\": {}, \"val_loss\": {}}}\n", result.step, json_number(result.loss)));
   history_.validation = result;
 }
 

@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
+#include "report/progress/record_file.hpp"
 #include "report/progress/reporter.hpp"
-#include "support/files.hpp"
 
 namespace zt {
 
@@ -34,11 +34,12 @@ class MetricsFile {
   void add(const ValidationResult& result);
 
  private:
-  void cut_to(std::int64_t bytes);
+  /// Takes in the lines to keep, and returns their size.
+  std::int64_t read_history(const fs::path& path, std::int64_t resumed_step);
 
-  File file_;
   History history_;
   std::optional<std::int64_t> trailing_validation_;  ///< Where the last line starts, if it is a validation's.
+  RecordFile file_;
 };
 
 }  // namespace zt
