@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "checkpoint/checkpoint.hpp"
+#include "engine/cuda/cuda_device.hpp"
 #include "engine/disk_space.hpp"
 #include "engine/job.hpp"
 #include "engine/run_start.hpp"
@@ -77,6 +78,13 @@ void add_bucket_notice(const Job& job, DryRunFacts& facts) {
       "a step takes {} collectives, each small for {} ranks; zero.reduce_bucket_size = {} takes {}, and peaks at {}",
       most_collectives(facts.prediction), job.plan.mesh.replicas, advice->size, most_collectives(advice->prediction),
       format_bytes(largest_device_need(advice->prediction))));
+}
+
+/// A job that is planned for other machines will have another disk.
+void add_disk_notice(const Job& job, bool fresh, DryRunFacts& facts) {
+  if (job.config.launch.nproc_per_node != job.plan.mesh.world_size()) return;
+  if (job.cuda() && survey_cuda().gpus.empty()) return;
+  if (const auto shortage = disk_shortage(job, fresh)) facts.notices.push_back(shortage->text);
 }
 
 /// What the real run would make of the checkpoints in output_dir, judging by the newest one's manifest.
@@ -196,7 +204,7 @@ int dry_run(const Job& job, const DryRunOptions& options) {
         fmt::format("the ranks need {} in all, which is more memory than this machine has",
                     format_bytes(largest_host_need(facts.prediction, job.plan.mesh.world_size(), false))));
   }
-  if (const auto shortage = disk_shortage(job, options.fresh)) facts.notices.push_back(shortage->text);
+  add_disk_notice(job, options.fresh, facts);
   if (options.json) fmt::print("{}", dry_run_json(facts));
   // Either comes before the error, where both go to one file.
   print_report(options.json ? "" : dry_run_text(facts));

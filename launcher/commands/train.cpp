@@ -40,8 +40,8 @@ int run_dry(const Arguments& arguments, JobRequest request) {
 }
 
 TrainingOptions read_options(const Arguments& arguments) {
-  std::vector<std::string> words;
-  for (const std::string& word : arguments.words) words.push_back(shell_word(word));
+  std::vector<std::string> words = arguments.words;
+  for (std::string& word : words) word = shell_word(word);
   JobNames names = job_names();
   return {.fresh = arguments.has("--fresh"),
           .allowed_changes = arguments.all("--allow-change"),

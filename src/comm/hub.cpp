@@ -28,7 +28,7 @@ struct Stranger {
 std::string words_for(const Activity& activity) {
   constexpr std::array names{"starting", "loading", "connecting", "training", "validating", "saving", "finishing"};
   if (activity.phase == RankPhase::starting) return "";
-  const std::string doing = fmt::format(" while {}", names.at(static_cast<std::size_t>(activity.phase)));
+  std::string doing = fmt::format(" while {}", names.at(static_cast<std::size_t>(activity.phase)));
   if (activity.step == 0 || !activity.timed()) return doing;
   return fmt::format("{} (step {}, instruction {})", doing, activity.step, activity.instruction);
 }

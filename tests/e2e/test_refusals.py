@@ -42,7 +42,7 @@ def test_a_template_that_spins(settings, tmp_path, body):
     settings |= {"model.vocab_size": 256}
     tokenizer = train(settings | {"data.train": [text], "run.output_dir": tmp_path / "base", "run.steps": 1}).final
     (tokenizer / "chat_template.jinja").write_text(
-        body + "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}"
+        body + "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
     )
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
     (chats := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}))

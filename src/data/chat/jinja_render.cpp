@@ -10,7 +10,7 @@ using Kind = Node::Kind;
 
 constexpr std::int64_t step_limit = 20'000'000;
 constexpr int call_limit = 8;                 ///< Each call may nest as deeply as a whole template, on the same stack.
-constexpr std::int64_t steps_per_scope = 16;  ///< A round of a loop, or a call, takes as long as so many values.
+constexpr std::int64_t steps_per_scope = 32;  ///< A round of a loop, or a call, takes as long as so many values.
 constexpr std::int64_t weight_per_step = 8;
 constexpr std::int64_t shared_weight_per_step = 1024;
 

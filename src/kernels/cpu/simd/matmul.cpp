@@ -202,6 +202,7 @@ class Product {
       job.left = rows_stay_ ? panel : panel_;
       job.right = rows_stay_ ? panel_ : panel;
       const Matrix out = rows_stay_ ? args_.out.block(lines, streamed_lines) : args_.out.block(streamed_lines, lines);
+      // NOLINTNEXTLINE(misc-redundant-expression): the two are one where the processor has no bf16 units.
       resident_.pairs ? multiply_tile<has_bf16_units>(job, out) : multiply_tile<false>(job, out);
     }
   }

@@ -16,7 +16,7 @@ inline constexpr Index tile_row_unit = tile_rows / 3;
 template <bool Pairs>
 HWY_INLINE void add_product_to(Vec& sum, Vec a, Vec b) {
   // Left to choose the instruction's form, the compiler moves a tile's sums from register to register, and spills some.
-  if constexpr (Pairs && HWY_TARGET == HWY_AVX3_ZEN4) {
+  if constexpr (Pairs && HWY_TARGET == HWY_AVX3_ZEN4) {  // NOLINT(bugprone-branch-clone): it does not read asm.
     asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
   } else if constexpr (Pairs) {
     const hn::Repartition<hwy::bfloat16_t, hn::ScalableTag<float>> halves;
