@@ -89,7 +89,10 @@ struct SavingJob {
                       into);
     };
   }
-  void start(int rank, std::int64_t step) { saver(rank).save({.step = step}, filler(rank, step)); }
+  void start(int rank, std::int64_t step) {
+    saver(rank).save({.step = step}, filler(rank, step));
+    saver(rank).confirm();
+  }
   Checkpoint save(std::int64_t step) {
     for (int rank = 0; rank < ranks; ++rank) start(rank, step);
     for (int rank = 0; rank < ranks; ++rank) saver(rank).wait();

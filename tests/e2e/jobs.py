@@ -49,6 +49,12 @@ def wait_until(holds, seconds=PATIENCE_SECONDS):
         time.sleep(0.005)
 
 
+def heed_signals():
+    """Tests that run in the background, or under nohup, would hand these on as ignored."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Job:
     """A command in a process group of its own."""
 
@@ -62,6 +68,7 @@ class Job:
             env=environment(**(env or {})),
             cwd=cwd,
             start_new_session=True,
+            preexec_fn=heed_signals,
         )
         self.pid = self.process.pid
 
