@@ -36,8 +36,10 @@ zerotrain = executable(
   launcher_sources,
   dependencies: launcher_process_dep,
   override_options: cold_code,
+  link_depends: tables,
+  build_rpath: '$ORIGIN/src/data',
   install: true,
-  # scripts/install puts the libraries in the first folder.
+  # The first folder has the module for tables, and the libraries that scripts/install bundles.
   install_rpath: '$ORIGIN/../lib/zerotrain:' + libtorch_libraries,
 )
 subdir('scripts/packaging')

@@ -35,7 +35,7 @@ struct Decoder {
   float attention_dropout = 0;
   bool tied = false;
   RotarySettings rotary;
-  SpecialTokens tokens;
+  SpecialIds tokens;
 
   // A family's own choices.
   bool qkv_bias = false;

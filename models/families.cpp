@@ -18,8 +18,8 @@ Nonlinearity read_nonlinearity(Settings& settings, const std::string& key, const
   return functions.at(settings.choice(key, fallback, names));
 }
 
-SpecialTokens read_special_tokens(Settings& settings, std::int64_t vocab_size, std::optional<std::int64_t> bos,
-                                  std::optional<std::int64_t> eos) {
+SpecialIds read_special_tokens(Settings& settings, std::int64_t vocab_size, std::optional<std::int64_t> bos,
+                               std::optional<std::int64_t> eos) {
   const auto one_id = [&](const std::string& key, std::optional<std::int64_t> fallback) {
     const std::vector<std::int32_t> ids = settings.token_ids(key, fallback, vocab_size);
     if (ids.size() > 1) settings.complain({key}, settings.show(key) + " must be one token id");

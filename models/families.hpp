@@ -25,13 +25,13 @@ inline constexpr std::int64_t most_layers = 4096;
 /// Reads an activation function by its name in Transformers.
 Nonlinearity read_nonlinearity(Settings& settings, const std::string& key, const std::string& fallback);
 
-struct SpecialTokens {
+struct SpecialIds {
   std::vector<std::int32_t> eos;
   std::optional<std::int32_t> padding;
 };
 
-SpecialTokens read_special_tokens(Settings& settings, std::int64_t vocab_size, std::optional<std::int64_t> bos,
-                                  std::optional<std::int64_t> eos);
+SpecialIds read_special_tokens(Settings& settings, std::int64_t vocab_size, std::optional<std::int64_t> bos,
+                               std::optional<std::int64_t> eos);
 
 /// Reports it unless the value of `key` is a multiple of that of `divisor_key`.
 void require_multiple(Settings& settings, const std::string& key, std::int64_t value, const std::string& divisor_key,

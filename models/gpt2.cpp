@@ -92,7 +92,7 @@ Gpt2 read_gpt2(Settings& settings) {
 
 std::optional<Model> build_gpt2(Settings& settings) {
   const Gpt2 gpt = read_gpt2(settings);
-  const SpecialTokens tokens = read_special_tokens(settings, gpt.vocab_size, 50256, 50256);
+  const SpecialIds tokens = read_special_tokens(settings, gpt.vocab_size, 50256, 50256);
   if (!settings.sound()) return std::nullopt;
   Builder builder(gpt.deviation);
   const Scope root = builder.scope("transformer");

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <map>
 
-#include "checkpoint/model_folder.hpp"
+#include "checkpoint/hub/hub.hpp"
 #include "config/field.hpp"
 #include "config/starter.hpp"
 #include "data/files/inputs.hpp"
@@ -128,13 +128,16 @@ Budget survey_machine(Starter& starter, const Arguments& arguments) {
   throw InputError("this system does not say how much memory it has; give it with --device-memory");
 }
 
-bool holds_examples(const std::vector<DataSource>& sources, std::string_view flag) {
-  const auto is_examples = [](const fs::path& path) {
-    return data::identify_file(path).kind == data::FileKind::examples;
-  };
-  return std::ranges::any_of(sources, [&](const DataSource& source) {
-    return std::ranges::any_of(data::expand_glob(source.path, flag), is_examples);
-  });
+bool holds_examples(const std::vector<DataSource>& sources, const DataConfig& config) {
+  try {
+    return std::ranges::any_of(sources, [&](const DataSource& source) {
+      return std::ranges::any_of(data::expand_glob(source.path, ""), [&](const fs::path& path) {
+        return data::identify_file(path, config).holds_examples();
+      });
+    });
+  } catch (const InputError&) {
+    return false;  // Opening the data will say what is wrong.
+  }
 }
 
 /// Sizes a job by loading and planning drafts of its file, which is not written until one fits.
@@ -145,9 +148,9 @@ class Sizer {
 
   void size(std::optional<std::int64_t> sequence_length, std::optional<std::int64_t> steps) {
     constexpr std::int64_t shortest_row = 64;
-    const Config config = load_draft();
-    open_model(config);
-    starter_.sequence_length = sequence_length ? *sequence_length : choose_length(config);
+    open_model(load_draft());
+    starter_.columns = guess_columns(load_draft(), context_.model_folder);
+    starter_.sequence_length = sequence_length ? *sequence_length : choose_length();
     const Starter roomy = starter_;
     FitSearch search;
     for (std::int64_t length = roomy.sequence_length;; length /= 2) {
@@ -201,7 +204,7 @@ class Sizer {
   }
 
   void open_model(const Config& config) {
-    if (!config.model.from.empty()) context_.model_folder = locate_model(config.model.from);
+    if (!config.model.from.empty()) context_.model_folder = locate_model(config.model.from, Fetch::small_files);
     Problems problems;
     const std::optional<Model> model = build_model(config, context_.model_folder, problems);
     problems.raise_if_any();
@@ -214,12 +217,21 @@ class Sizer {
     if (const Datum* trained_at = keys.find("max_position_embeddings")) longest_sequence_ = trained_at->integer;
   }
 
-  [[nodiscard]] std::int64_t choose_length(const Config& config) const {
-    const bool has_examples =
-        holds_examples(config.data.train, "--data") || holds_examples(config.data.validation, "--validation");
-    std::optional<std::int64_t> tokens;
-    if (!has_examples) tokens = open_data(config, context_).train->tokens();
-    return choose_sequence_length(starter_, tokens, longest_sequence_);
+  [[nodiscard]] std::int64_t choose_length() const {
+    Config config = load_draft();
+    // Rows of the draft's length would hold no example, and rows that hold any would be longer than a small text.
+    if (holds_examples(config.data.train, config.data) || holds_examples(config.data.validation, config.data)) {
+      config.data.sequence_length = std::numeric_limits<std::int32_t>::max();
+    }
+    // The longest example may be anywhere, so this reads more than a dry-run does.
+    constexpr std::int64_t surveyed_bytes = 64 << 20;
+    Data data = open_data(config, context_);
+    if (data.longest_example > 0 && data.train->summary().estimated) {
+      DataContext wider = context_;
+      wider.inspected_bytes = surveyed_bytes;
+      data = open_data(config, wider);
+    }
+    return choose_sequence_length(starter_, data.train->tokens(), data.longest_example, longest_sequence_);
   }
 
   [[nodiscard]] std::int64_t need_of(const Prediction& prediction) const {
@@ -283,6 +295,9 @@ int run_init(const Arguments& arguments) {
   } catch (const InputError& error) {
     throw InputError("{}", sizer.blame_flags(error.what()));
   }
+  if (!sizer.starter().columns.empty())
+    log_notice(
+        "data.columns is a guess at what the data's fields mean; see that `zerotrain data` shows what you expect");
   write_atomically(file, starter_toml(sizer.starter()));
   log_info(
       fmt::format("wrote {}\n{}\nNext:\n  zerotrain --config {config} --dry-run\n  zerotrain --config {config}\n"

@@ -32,6 +32,12 @@ else
   zlib_dep = packed['z']
   zstd_dep = packed['zstd']
 endif
+# A packed folder has neither of these, and the machine's own may not suit its other libraries.
+parquet_dep = dependency('parquet', version: '>=21', include_type: 'system', required: get_option('tables').disable_auto_if(pack != ''))
+download_deps = []
+foreach name : ['libcurl', 'libcrypto']
+  download_deps += dependency(name, include_type: 'system', required: get_option('downloads').disable_auto_if(pack != ''))
+endforeach
 catch2_dep = dependency('catch2-with-main', include_type: 'system', required: get_option('tests'))
 # toml++ is used as headers only, and some packages of it have no pkg-config file.
 cxx.has_header('toml++/toml.h', dependencies: fmt_dep, required: true)

@@ -48,10 +48,14 @@ requirements:
         - libtorch 2.14.* cpu_mkl*
     - cli11
     - fmt
+    - libcurl
     - libhwy
+    - libparquet
+    - libarrow
     - libutf8proc
     - llvm-openmp  # LibTorch's OpenMP runtime, which the kernels share.
     - nlohmann_json
+    - openssl
     - pcre2
     - spdlog
     - tomlplusplus

@@ -21,12 +21,15 @@ dependencies:
   - xxhash=0.8.3
   - zlib=1.3.2
   - zstd=1.5.7
+  - libparquet=25.0.0=*cpu
+  - libcurl=8.23.0
   # Only the tests and the benchmark use the rest.
   - catch2=3.16.0
   - python=3.13
   - pytorch=2.14.1
   - transformers=5.9.0
   - peft=0.18.1
+  - pyarrow-core=25.0.0
   - pytest=9.1.1
   - pytest-xdist=3.8.0
   - onednn=3.13.4=omp*

@@ -21,6 +21,8 @@ dependencies:
   - xxhash=0.8.3
   - zlib=1.3.2
   - zstd=1.5.7
+  - libparquet=24.0.0=*cpu
+  - libcurl=8.23.0
   - cuda-version=12.9
   - cuda-nvcc=12.9.86
   - cuda-cudart-dev=12.9.79

@@ -6,7 +6,9 @@ checkpoint_sources = checkpoint_parser_sources + files(
   'export.cpp',
   'export_record.cpp',
   'finite.cpp',
-  'hub.cpp',
+  'hub/download.cpp',
+  'hub/hub.cpp',
+  'hub/settings.cpp',
   'model_files.cpp',
   'model_folder.cpp',
   'run_folder.cpp',
@@ -14,6 +16,12 @@ checkpoint_sources = checkpoint_parser_sources + files(
 )
 
 checkpoint_uses = [plan_dep, xxhash_dep]
+if download_deps[0].found() and download_deps[1].found()
+  checkpoint_sources += files('hub/http.cpp')
+  checkpoint_uses += download_deps
+else
+  checkpoint_sources += files('hub/no_http.cpp')
+endif
 checkpoint_dep = declare_dependency(
   link_with: static_library(
     'checkpoint',

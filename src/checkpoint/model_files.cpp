@@ -168,7 +168,9 @@ Files model_files(const fs::path& run_dir, const RunDescription& run, DType dtyp
   files[generation_name] = generation_config(config, files, run.end_tokens);
   if (!run.chat_template.empty()) {
     files["chat_template.jinja"] = run.chat_template;
-    files.erase("chat_template.json");
+    std::erase_if(files, [](const auto& file) {
+      return file.first == "chat_template.json" || file.first.starts_with(templates_folder);
+    });
   }
   return files;
 }

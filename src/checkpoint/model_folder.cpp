@@ -7,7 +7,7 @@
 #include <set>
 
 #include "checkpoint/finite.hpp"
-#include "checkpoint/hub.hpp"
+#include "checkpoint/hub/hub.hpp"
 #include "checkpoint/json_values.hpp"
 #include "checkpoint/manifest.hpp"
 #include "checkpoint/tensor_problems.hpp"
@@ -39,10 +39,17 @@ std::string_view block_of(std::string_view name) {
   return digit == std::string_view::npos ? std::string_view() : name.substr(0, name.find('.', digit) + 1);
 }
 
+bool is_pickle(const std::string& name) {
+  return ends_with_any(name, {".bin", ".pt", ".pth", ".ckpt", ".pkl"}) && name != "training_args.bin";
+}
+
+std::optional<std::string> command_to_complete(const fs::path& folder) {
+  const std::optional<std::string> id = hub_id_of(folder);
+  return id ? std::optional("hf download " + *id) : std::nullopt;
+}
+
 [[noreturn]] void refuse_for_lack_of_weights(const fs::path& folder, const std::vector<std::string>& names) {
-  const auto pickle = std::ranges::find_if(names, [](const std::string& name) {
-    return ends_with_any(name, {".bin", ".pt", ".pth", ".ckpt", ".pkl"}) && name != "training_args.bin";
-  });
+  const auto pickle = std::ranges::find_if(names, is_pickle);
   if (pickle != names.end()) {
     const std::string convert =
         "import sys, transformers; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
@@ -110,6 +117,13 @@ std::string weights_entry(const fs::path& folder) {
         path.string());
   }
   return entry;
+}
+
+bool awaits_weights(const fs::path& folder) {
+  if (hub_id_of(folder)) return !has_weights(folder);
+  return std::ranges::none_of(names_in(folder), [](const std::string& name) {
+    return is_pickle(name) || name.find(".safetensors") != std::string::npos;
+  });
 }
 
 ModelFolder::ModelFolder(const fs::path& folder) : folder_(folder) {

@@ -15,13 +15,12 @@
 
 namespace zt {
 
-/// The folder, with a config.json in it, that a path or a hub id names. A hub id is looked up in the Hugging Face
-/// cache; if it is absent, this runs `hf download`, or else throws an InputError that gives that command.
-fs::path locate_model(const std::string& from);
-
 /// The file that Transformers opens for a folder's weights, or an index of such files: the one that config.json names
 /// as transformers_weights, or else the usual one. It need not exist.
 std::string weights_entry(const fs::path& folder);
+
+/// Whether a folder has no weights in any format, or is a snapshot of the cache that still lacks some.
+bool awaits_weights(const fs::path& folder);
 
 /// The weights in a folder's one or many safetensors files.
 class ModelFolder final : public TensorSource {

@@ -53,6 +53,7 @@ bool lies_within(const fs::path& path, const fs::path& folder) {
 void check_fresh_spares_input(const Config& config) {
   std::vector<std::pair<std::string, fs::path>> inputs{{"model.from", config.model.from},
                                                        {"data.tokenizer", config.data.tokenizer},
+                                                       {"data.chat_template", config.data.chat_template},
                                                        {"checkpoint.from", config.checkpoint.from}};
   for (const DataSource& source : config.data.train) inputs.emplace_back("data.train", source.path);
   for (const DataSource& source : config.data.validation) inputs.emplace_back("data.validation", source.path);

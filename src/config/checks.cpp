@@ -158,6 +158,9 @@ void check_keys(ConfigDraft& draft) {
       "the batch has no size; set batch.global_size or batch.micro_size, such as micro_size = 2 under [batch]");
   refuse_both(draft, "run.steps", "run.epochs");
   refuse_both(draft, "lr_schedule.warmup_steps", "lr_schedule.warmup_ratio");
+  if (!draft.config.data.chat.empty() && draft.config.is_set("data.chat_template")) {
+    draft.refuse("data.chat_template", "data.chat_template is set beside [data.chat]; keep one of them");
+  }
   check_weights(draft);
   check_min_lr(draft);
   check_partition(draft);

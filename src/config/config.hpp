@@ -17,6 +17,7 @@ namespace zt {
 
 enum class DeviceChoice : std::uint8_t { automatic, cpu, cuda };
 enum class TokenDType : std::uint8_t { uint16, uint32 };
+enum class SpecialTokens : std::uint8_t { text, tokens };
 enum class OptimizerType : std::uint8_t { adamw, sgd };
 enum class LrScheduleType : std::uint8_t { constant, linear, cosine, wsd };
 enum class WarmupType : std::uint8_t { linear, log };
@@ -48,7 +49,7 @@ struct DataSource {
   std::optional<double> weight;
 };
 
-/// The text around one role's turns, for a chat template that is not recognised.
+/// The text around one role's turns, in place of a chat template.
 struct RoleFormat {
   std::string prefix;
   std::string suffix;
@@ -64,6 +65,12 @@ struct DataConfig {
   std::int64_t sequence_length = 0;
   bool shuffle = true;
   std::map<std::string, RoleFormat> chat;  ///< By role: system, user, assistant.
+  std::filesystem::path chat_template;
+  std::map<std::string, std::string> columns;  ///< The file's name for each of our fields that has another.
+  std::vector<std::string> ignore_fields;
+  SpecialTokens special_tokens = SpecialTokens::text;
+  bool split_turns = false;
+  bool separate_documents = false;
 };
 
 /// As written, 0 stands for a size that was left out. Loading fills in all three.

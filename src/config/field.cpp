@@ -365,6 +365,13 @@ Field partition(PipelineConfig& member) {
           }};
 }
 
+Field column(std::map<std::string, std::string>& member, const std::string& ours) {
+  return text_field(
+      "a field's name in quotes",
+      [&member, ours] { return member.contains(ours) ? Datum::of_text(member.at(ours)) : Datum{}; },
+      [&member, ours](const std::string& text, const fs::path&) { member[ours] = text; });
+}
+
 Field role_text(std::map<std::string, RoleFormat>& member, const std::string& role, std::string RoleFormat::* part) {
   return {.expects = "text in quotes",
           .json = R"({"type": "string"})",

@@ -54,6 +54,7 @@ Field model_source(std::string& member);
 Field tokenizer_source(std::string& member, const std::string& model_from);
 Field data_sources(std::vector<DataSource>& member, bool for_training);
 Field partition(PipelineConfig& member);
+Field column(std::map<std::string, std::string>& member, const std::string& ours);
 Field role_text(std::map<std::string, RoleFormat>& member, const std::string& role, std::string RoleFormat::* part);
 
 /// One of `names`, in any case and with "-" or "_". `get` gives -1 for "not set".

@@ -59,6 +59,7 @@ Config moved_like(Config saved, const Config& now) {
   };
   follow(saved.model.from, now.model.from);
   follow(saved.data.tokenizer, now.data.tokenizer);
+  follow(saved.data.chat_template, now.data.chat_template);
   for (std::size_t i = 0; i < std::min(saved.data.train.size(), now.data.train.size()); ++i) {
     follow(saved.data.train[i].path, now.data.train[i].path);
   }

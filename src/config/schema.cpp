@@ -62,7 +62,8 @@ void add_model(Keys& keys, ModelConfig& model) {
 void add_data(Keys& keys, Config& config) {
   DataConfig& data = config.data;
   keys.add("data.train", data_sources(data.train, true),
-           "Text, JSONL or token files. Weights, on all entries or on none, are shares of the samples. Required.");
+           "Text, JSON, CSV, Parquet, Arrow or token files. Weights, on all entries or on none, are shares of the "
+           "samples. Required.");
   keys.add("data.validation", data_sources(data.validation, false), "Files for the validation loss.", may_differ);
   keys.add("data.validation_samples", whole(data.validation_samples, 0, most_steps),
            "How many validation samples are scored; 0 is all.", may_differ, without_validation(config));
@@ -74,6 +75,35 @@ void add_data(Keys& keys, Config& config) {
   keys.add("data.pack", flag(data.pack), "Several prompt and answer examples in a row. They do not see each other.");
   keys.add("data.sequence_length", size(data.sequence_length, 10'000'000), "Tokens in a row. Required.");
   keys.add("data.shuffle", flag(data.shuffle), "A new order of samples in each epoch, from run.seed.");
+  keys.add("data.separate_documents", flag(data.separate_documents),
+           "No attention across the documents of a row, each of which starts at position 0.");
+  constexpr auto columns = std::to_array<std::pair<const char*, std::string_view>>({
+      {"text", "The file's name for a document."},
+      {"prompt", "For a prompt that is joined to its completion as it is, or for a list of earlier turns."},
+      {"completion", "For that completion."},
+      {"instruction", "For a question that goes through the chat format."},
+      {"input", "For the text that the question is about."},
+      {"output", "For the answer."},
+      {"reasoning", "For the thoughts before that answer. It is read only if it is named here."},
+      {"history", "For earlier pairs of question and answer."},
+      {"system", "For the system prompt."},
+      {"messages", "For a conversation."},
+      {"role", "For who speaks, within a turn."},
+      {"content", "For what is said, within a turn."},
+      {"tools", "For the definitions of tools."},
+      {"input_ids", "For ready token ids."},
+      {"labels", "For their labels."},
+  });
+  for (const auto& [ours, help] : columns)
+    keys.add(std::string("data.columns.") + ours, column(data.columns, ours), help);
+  keys.add("data.ignore_fields", words(data.ignore_fields, true),
+           "Fields of records or of turns that are taken to be absent, and get no notice. A star stands for any text.");
+  keys.add("data.special_tokens", choice(data.special_tokens, {"text", "tokens"}),
+           "What a special token's spelling inside a message becomes.");
+  keys.add("data.split_turns", flag(data.split_turns),
+           "One example for each answer, after exactly the prompt that it gets when it is served.");
+  keys.add("data.chat_template", path(data.chat_template),
+           "A Jinja file to take the place of the model's chat template, in training and in the export.");
   for (const std::string role : {"system", "user", "assistant"}) {
     keys.add("data.chat." + role + ".prefix", role_text(data.chat, role, &RoleFormat::prefix),
              "The text before this role's turn, in place of the model's chat template.");

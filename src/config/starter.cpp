@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "config/commented_toml.hpp"
+#include "support/numbers.hpp"
 #include "support/text.hpp"
 
 namespace zt {
@@ -91,6 +92,9 @@ void add_model(Lines& lines, const Starter& starter) {
 void add_data(Lines& lines, const Starter& starter) {
   lines.all.push_back({"data.train", Datum::of_texts(starter.train)});
   if (!starter.validation.empty()) lines.all.push_back({"data.validation", Datum::of_texts(starter.validation)});
+  Datum columns = Datum::of_table();
+  for (const auto& [ours, theirs] : starter.columns) columns.put(ours, Datum::of_text(theirs));
+  if (!starter.columns.empty()) lines.all.push_back({"data.columns", columns, "our field = the file's"});
   if (!starter.tokenizer.empty()) lines.text("data.tokenizer", starter.tokenizer);
   lines.whole("data.sequence_length", starter.sequence_length, "tokens in a row");
   lines.whole("batch.global_size", starter.global_size, "rows in a step, on all ranks");
@@ -133,11 +137,17 @@ std::vector<std::string> preset_names() {
   return names;
 }
 
-std::int64_t choose_sequence_length(const Starter& starter, std::optional<std::int64_t> tokens, std::int64_t longest) {
+std::int64_t choose_sequence_length(const Starter& starter, std::int64_t tokens, std::int64_t longest_example,
+                                    std::int64_t longest) {
   constexpr double fewest_rows = 16;
+  constexpr std::int64_t tile = 128;
   std::int64_t length = starter.cuda ? 2048 : 512;
-  if (tokens && !starter.cuda) length = starter.model.empty() ? 128 : 256;
-  if (tokens) length = std::min(length, power_of_two_within(static_cast<double>(*tokens) / fewest_rows));
+  if (longest_example > 0) {
+    length = std::max(length, round_up(longest_example, tile));
+  } else {
+    if (!starter.cuda) length = starter.model.empty() ? 128 : 256;
+    length = std::min(length, power_of_two_within(static_cast<double>(tokens) / fewest_rows));
+  }
   return longest > 0 ? std::min(length, longest) : length;
 }
 

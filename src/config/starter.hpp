@@ -3,6 +3,7 @@
 // The settings that `zerotrain init` proposes, and the file that it writes. Whether they fit is the planner's to say.
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -25,6 +26,7 @@ struct Starter {
   std::optional<std::int32_t> eos_id;
   std::vector<std::string> train;
   std::vector<std::string> validation;
+  std::map<std::string, std::string> columns;
 
   bool cuda = false;
   bool gpu_is_unusable = false;
@@ -47,9 +49,10 @@ struct Starter {
   std::string memory_note;  ///< What the planner says of the result.
 };
 
-/// A row length for the device and the data. `tokens` is unknown for examples, whose answers a short row would cut
-/// off. `longest` is 0 if the model has no limit.
-std::int64_t choose_sequence_length(const Starter& starter, std::optional<std::int64_t> tokens, std::int64_t longest);
+/// A row length for the device and for data of so many `tokens`, which holds its longest example if it has examples.
+/// `longest` is 0 if the model has no limit.
+std::int64_t choose_sequence_length(const Starter& starter, std::int64_t tokens, std::int64_t longest_example,
+                                    std::int64_t longest);
 
 /// Chooses the batch sizes and the steps, from the model's size, the data's and the device.
 void choose_batch_and_steps(Starter& starter);

@@ -21,7 +21,7 @@
 namespace zt::data {
 namespace {
 
-/// The version in the name changes with the layout of entries, and with the tokens that any text gives.
+/// The version in the name changes with the layout of entries.
 constexpr const char* cache_name = "data-v1";
 constexpr std::size_t hash_letters = 32;
 constexpr std::int64_t sample_bytes = 16 << 10;

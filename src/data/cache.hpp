@@ -35,7 +35,7 @@ class Digest {
   std::shared_ptr<XXH3_state_s> state_;
 };
 
-/// What an entry records beside its payload, which is tokens or pieces.
+/// What an entry records beside its payload, which is tokens, pieces or findings.
 struct EntryFacts {
   IdWidth width = IdWidth::four;
   DataTraits traits;

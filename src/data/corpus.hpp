@@ -1,6 +1,6 @@
 #pragma once
 
-// Tokenizes text and JSONL files on all cores, as a stream.
+// Tokenizes files of text or of records on all cores, as a stream.
 
 #include <cstdint>
 #include <functional>
@@ -18,7 +18,11 @@ namespace zt::data {
 
 /// All that decides a file's tokens.
 struct Tokenization {
+  /// The EOS is the tokenizer's, or else the first of the model's that the tokenizer holds as an added token.
+  Tokenization(const Tokenizer& given, const DataConfig& config, std::span<const Token> model_eos_ids);
+
   Tokenizer tokenizer;
+  DataConfig data;
   std::optional<Token> eos;
   ChatFormat chat;
 
@@ -27,9 +31,6 @@ struct Tokenization {
 
 inline constexpr std::string_view no_eos_notice =
     "the tokenizer names no EOS token, so nothing ends a document; set eos_token in tokenizer_config.json";
-
-/// The EOS is the tokenizer's, or else the first of the model's that the tokenizer holds as an added token.
-Tokenization make_tokenization(Tokenizer tokenizer, const DataConfig& data, std::span<const Token> model_eos_ids);
 
 /// Things about some data that the user is told, or that decide how it is cached.
 struct DataTraits {
@@ -49,6 +50,7 @@ struct TokenizedChunk {
   std::size_t file = 0;
   std::vector<FlaggedToken> tokens;
   DataTraits traits;
+  Findings findings;
 };
 
 inline constexpr std::int64_t whole_files = std::numeric_limits<std::int64_t>::max();

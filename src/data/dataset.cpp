@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "data/order.hpp"
+#include "data/records/columns.hpp"
+#include "data/records/record.hpp"
 #include "data/source.hpp"
 #include "support/error.hpp"
 #include "support/random.hpp"
@@ -78,24 +80,38 @@ struct SourceFiles {
   std::vector<InputFile> files;
   double weight = 1;
 
-  [[nodiscard]] bool has_text() const {
-    return std::ranges::any_of(files, [](const InputFile& file) { return file.kind != FileKind::tokens; });
-  }
+  [[nodiscard]] bool has_text() const { return std::ranges::any_of(files, &InputFile::holds_text); }
   [[nodiscard]] std::string name() const {
     const std::string first = files.front().path.string();
     return files.size() == 1 ? first : fmt::format("{} (with {} more)", first, files.size() - 1);
   }
 };
 
+bool has_chat_format(const DataConfig& data, const fs::path& model_folder) {
+  try {
+    return !data.chat.empty() || !data.chat_template.empty() || open_tokenizer(data, model_folder).has_chat_template();
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+std::string explain(const ShapeError& error, const Config& config, const fs::path& model_folder) {
+  return explain_shape(error.where, error.object, config.data.columns, has_chat_format(config.data, model_folder));
+}
+
 /// One source for each weight, or one of all the files. `problems` gets a line for each entry that is wrong.
-std::vector<SourceFiles> find_files(const Config& config, Use use, std::vector<std::string>& problems) {
+std::vector<SourceFiles> find_files(const Config& config, const fs::path& model_folder, Use use,
+                                    std::vector<std::string>& problems) {
   std::vector<SourceFiles> sources;
   for (const DataSource& entry : use == Use::train ? config.data.train : config.data.validation) {
     const bool weighted = use == Use::train && entry.weight;
     if (sources.empty() || weighted) sources.push_back({.weight = weighted ? entry.weight.value_or(1) : 1});
     try {
       const std::string where = fmt::format("{}: {}", config.origin(key_of(use)), key_of(use));
-      for (const fs::path& path : expand_glob(entry.path, where)) sources.back().files.push_back(identify_file(path));
+      for (const fs::path& path : expand_glob(entry.path, where))
+        sources.back().files.push_back(identify_file(path, config.data));
+    } catch (const ShapeError& error) {
+      problems.push_back(explain(error, config, model_folder));
     } catch (const InputError& error) {
       problems.emplace_back(error.what());
     }
@@ -106,8 +122,8 @@ std::vector<SourceFiles> find_files(const Config& config, Use use, std::vector<s
 /// Opens both datasets, and gathers what the user should hear about them.
 class DataOpener {
  public:
-  DataOpener(const Config& config, const DataContext& context)
-      : config_(&config), context_(&context), opener_(config.data, context) {}
+  DataOpener(const Config& config, const DataContext& context, bool has_text)
+      : config_(&config), context_(&context), opener_(config, context, has_text) {}
 
   std::shared_ptr<const Dataset> open(std::span<const SourceFiles> sources, Use use) {
     const DataConfig& data = config_->data;
@@ -119,15 +135,20 @@ class DataOpener {
       Source source = opener_.open(files.files, packing_for(use));
       const std::int64_t samples =
           stream_rows(source.stream_tokens, data.sequence_length, use == Use::validation) + source.packing.rows;
-      check(source, samples, files.name(), use);
+      check(source, samples, files, use);
+      const bool separates = data.separate_documents && source.stream_tokens > 0;
       summary.samples += std::max<std::int64_t>(samples, 1);
       summary.tokens += source.stream_tokens + source.example_tokens;
       summary.estimated |= source.estimated;
       summary.examples_per_row = std::max(summary.examples_per_row, source.examples_per_row);
       fingerprint.add(source.fingerprint);
       weights.push_back(files.weight);
-      if (context_->mode == DataMode::inspect) continue;
-      rows.emplace_back(std::move(source.files), data.sequence_length, context_->vocab_size, use == Use::validation);
+      int documents = separates ? max_examples_per_row : 1;
+      if (context_->mode != DataMode::inspect) {
+        rows.emplace_back(std::move(source.files), data.sequence_length, context_->vocab_size, use == Use::validation);
+        if (separates) documents = rows.back().limit_documents_per_row();
+      }
+      summary.examples_per_row = std::max(summary.examples_per_row, documents);
     }
     if (use == Use::validation && data.validation_samples > 0) {
       summary.samples = std::min(summary.samples, data.validation_samples);
@@ -138,18 +159,41 @@ class DataOpener {
     return dataset;
   }
 
+  [[nodiscard]] const Findings& findings() const { return findings_; }
+  [[nodiscard]] const DataTraits& traits() const { return traits_; }
+
   std::vector<std::string> notices() {
     const DataConfig& data = config_->data;
+    for (std::string& notice : findings_.notices(sampled_)) notices_.push_back(std::move(notice));
     const auto say_if = [&](bool holds, std::string_view text) {
       if (holds) notices_.emplace_back(text);
     };
+    const auto name_of = [&](const std::string& ours) {
+      return data.columns.contains(ours) ? data.columns.at(ours) : ours;
+    };
     say_if(traits_.used_alpaca_prompt,
-           "there is no chat template, so instructions are put in Alpaca's own prompt; data.chat sets another");
+           "there is no chat template, so instructions are put in Alpaca's own prompt, which the export gets as its "
+           "template; data.chat sets another");
     say_if(traits_.bypassed_chat_format,
-           "\"prompt\" and \"completion\" strings are joined as they are; write \"messages\" to use the chat format");
+           "\"prompt\" and \"completion\" strings are joined as they are; to have them go through the chat format, as "
+           "a server's questions do, set data.columns = { instruction = \"" +
+               name_of("prompt") + "\", output = \"" + name_of("completion") + "\" }");
     say_if(lacks_eos_, no_eos_notice);
     say_if(!data.pack && !has_examples_, "data.pack has no effect: no file holds prompts and answers");
-    say_if(!data.chat.empty() && !traits_.used_chat_format, "data.chat has no effect: no file holds conversations");
+    for (const auto& [key, is_set] :
+         {std::pair("chat", !data.chat.empty()), std::pair("split_turns", data.split_turns)}) {
+      say_if(is_set && !traits_.used_chat_format,
+             fmt::format("data.{} has no effect: no file holds conversations", key));
+    }
+    say_if(!data.chat_template.empty() && !traits_.used_chat_format,
+           "data.chat_template is only exported: no file holds conversations");
+    say_if(data.special_tokens == SpecialTokens::tokens && !traits_.used_chat_format && !traits_.used_alpaca_prompt,
+           "data.special_tokens has no effect: no file holds conversations");
+    say_if(data.separate_documents && !has_stream_, "data.separate_documents has no effect: no file holds documents");
+    for (const auto& [ours, theirs] : data.columns) {
+      say_if(!findings_.has(Finding::used_column, ours),
+             fmt::format("data.columns.{} has no effect: no record has a use for {}", ours, excerpt(theirs)));
+    }
     say_if(data.token_dtype == TokenDType::uint32 && !has_headerless_file_,
            "data.token_dtype has no effect: no file is a headerless .bin");
     return std::move(notices_);
@@ -170,16 +214,30 @@ class DataOpener {
         config_->origin("data.validation_samples"), validation.samples());
   }
 
-  void check(const Source& source, std::int64_t samples, const std::string& name, Use use) {
+  void check(const Source& source, std::int64_t samples, const SourceFiles& files, Use use) {
+    const std::string name = files.name();
     const std::int64_t length = config_->data.sequence_length;
     const PackingCounts& counts = source.packing;
     traits_.add(source.traits);
+    findings_.add(source.findings);
+    sampled_ |= source.estimated;
+    has_stream_ |= source.stream_tokens > 0;
     lacks_eos_ |= source.lacks_eos;
     has_examples_ |= counts.examples > 0;
     has_headerless_file_ |= source.has_headerless_file;
-    if (!source.estimated && counts.examples > 0 && counts.label_free == counts.examples) {
+    if (const auto odd = std::ranges::find_if(files.files, &InputFile::looks_like_records); odd != files.files.end()) {
+      notices_.push_back(
+          odd->path.string() +
+          ": it starts like JSON, and is trained as plain text; to have its records read, end its name in .jsonl");
+    }
+    const bool all_left_out =
+        source.findings.count(Finding::bad_answer) + source.findings.count(Finding::needs_media) > 0 && samples == 0;
+    if (!source.estimated && (counts.examples > 0 || all_left_out) && counts.label_free == counts.examples) {
       if (counts.truncated == 0) {
-        throw InputError("{}: no example has an answer, so there is nothing to learn; add assistant turns", name);
+        std::vector<std::string> lines = source.findings.notices(false);
+        lines.push_back(name +
+                        ": no example has an answer to train on, so there is nothing to learn; add assistant turns");
+        throw InputError("{}", fmt::join(lines, "\n"));
       }
       throw InputError(
           "{}: data.sequence_length = {} cuts off every answer, so no token has a label; raise it, or "
@@ -207,6 +265,9 @@ class DataOpener {
   SourceOpener opener_;
   std::vector<std::string> notices_;
   DataTraits traits_;
+  Findings findings_;
+  bool sampled_ = false;
+  bool has_stream_ = false;
   bool lacks_eos_ = false;
   bool has_examples_ = false;
   bool has_headerless_file_ = false;
@@ -217,8 +278,8 @@ class DataOpener {
 Data open_data(const Config& config, const DataContext& context) {
   expect(!config.data.train.empty() && config.data.sequence_length > 0, "the config was checked");
   std::vector<std::string> problems;
-  const std::vector<SourceFiles> train = find_files(config, Use::train, problems);
-  const std::vector<SourceFiles> validation = find_files(config, Use::validation, problems);
+  const std::vector<SourceFiles> train = find_files(config, context.model_folder, Use::train, problems);
+  const std::vector<SourceFiles> validation = find_files(config, context.model_folder, Use::validation, problems);
   if (!problems.empty()) throw InputError("{}", fmt::join(problems, "\n"));
   // Even where only token files are read, the tokenizer is copied beside the trained model.
   if (const std::string& tokenizer = config.data.tokenizer; !tokenizer.empty() && tokenizer != "bytes") {
@@ -229,14 +290,37 @@ Data open_data(const Config& config, const DataContext& context) {
           config.origin("data.tokenizer"), tokenizer);
     }
   }
-  DataOpener opener(config, context);
+  read_given_template(config.data);
   Data data;
-  data.train = opener.open(train, Use::train);
-  if (!validation.empty()) data.validation = opener.open(validation, Use::validation);
-  data.notices = opener.notices();
   data.has_text =
       std::ranges::any_of(train, &SourceFiles::has_text) || std::ranges::any_of(validation, &SourceFiles::has_text);
+  DataOpener opener(config, context, data.has_text);
+  try {
+    data.train = opener.open(train, Use::train);
+    data.end_tokens.assign(opener.findings().end_tokens.begin(), opener.findings().end_tokens.end());
+    data.used_alpaca_prompt = opener.traits().used_alpaca_prompt;
+    if (!validation.empty()) data.validation = opener.open(validation, Use::validation);
+  } catch (const ShapeError& error) {
+    throw InputError("{}", explain(error, config, context.model_folder));
+  }
+  data.longest_example = opener.findings().longest_example;
+  data.notices = opener.notices();
   return data;
+}
+
+std::map<std::string, std::string> guess_columns(const Config& config, const fs::path& model_folder) {
+  try {
+    for (const auto* sources : {&config.data.train, &config.data.validation}) {
+      for (const DataSource& source : *sources) {
+        for (const fs::path& path : expand_glob(source.path, "")) identify_file(path, config.data);
+      }
+    }
+  } catch (const ShapeError& error) {
+    return data::guess_columns(error.object, has_chat_format(config.data, model_folder));
+  } catch (const InputError&) {
+    return {};  // Opening the data will say what is wrong.
+  }
+  return {};
 }
 
 }  // namespace zt

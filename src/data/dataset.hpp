@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -64,6 +65,7 @@ struct DataContext {
   std::int64_t vocab_size = 0;         ///< The model's.
   std::vector<std::int32_t> eos_ids;   ///< From the model's config; the first serves where the tokenizer names none.
   DataMode mode = DataMode::check;
+  std::int64_t inspected_bytes = 4 << 20;  ///< About how much of a source DataMode::inspect tokenizes.
 };
 
 struct Data {
@@ -71,6 +73,9 @@ struct Data {
   std::shared_ptr<const Dataset> validation;  ///< Null without data.validation.
   std::vector<std::string> notices;           ///< Truncated and label-free examples, and the like.
   bool has_text = false;                      ///< Whether any file needs the tokenizer.
+  std::int64_t longest_example = 0;           ///< In tokens, of those that were read.
+  std::vector<std::int32_t> end_tokens;       ///< Those that end trained answers.
+  bool used_alpaca_prompt = false;
 
   [[nodiscard]] int examples_per_row() const {
     return std::max(train->summary().examples_per_row, validation ? validation->summary().examples_per_row : 1);
@@ -79,5 +84,8 @@ struct Data {
 
 /// Opens data.train and data.validation. Many processes, on many nodes, may call it at once.
 Data open_data(const Config& config, const DataContext& context);
+
+/// The data.columns that would read the config's files; empty if they need none, or if none would.
+std::map<std::string, std::string> guess_columns(const Config& config, const std::filesystem::path& model_folder);
 
 }  // namespace zt

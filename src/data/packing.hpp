@@ -11,7 +11,7 @@
 
 namespace zt::data {
 
-/// Attention's tables have a fixed size, so a row takes no more examples than this.
+/// Attention on a GPU takes memory for each example, so a row takes no more than this.
 inline constexpr int max_examples_per_row = 256;
 
 enum class Packing : std::uint8_t {

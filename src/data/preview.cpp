@@ -3,9 +3,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
-#include "data/tokenizer/unicode.hpp"
+#include "data/tokenizer/encoder.hpp"
 #include "support/printable.hpp"
 
 namespace zt::data {
@@ -43,29 +44,54 @@ std::string marked(std::string_view text, const PreviewStyle& style) {
   return style.colour ? fmt::format("\x1b[32m{}\x1b[0m", text) : fmt::format("\u27e6{}\u27e7", text);
 }
 
+/// Text that spells a special token is set apart from the token.
+std::string shown_as_text(const std::string& bytes, const Tokenizer& tokenizer) {
+  const std::string text = mend_utf8(bytes);
+  std::string shown;
+  std::size_t done = 0;
+  for (const auto& [place, token] : find_spellings(tokenizer.spec(), text)) {
+    if (!token->special) continue;
+    shown += fmt::format("{}\u00ab{}\u00bb", text.substr(done, place.begin - done), token->content);
+    done = place.end;
+  }
+  return printable(shown + text.substr(done));
+}
+
+std::string spelled_run(std::span<const ShownToken> run, const PreviewStyle& style) {
+  std::string text;
+  std::string plain;
+  for (const ShownToken& token : run) {
+    if (!style.tokenizer) {
+      text += fmt::format("{}{}", text.empty() ? "" : " ", token.id);
+    } else if (const std::string bytes = style.tokenizer->bytes_of(token.id); style.tokenizer->is_special(token.id)) {
+      text += shown_as_text(std::exchange(plain, ""), *style.tokenizer);
+      text += style.colour ? fmt::format("\x1b[1m{}\x1b[22m", printable(bytes)) : printable(bytes);
+    } else {
+      plain += bytes.empty() ? fmt::format("<id {}>", token.id) : bytes;
+    }
+  }
+  return style.tokenizer ? text + shown_as_text(plain, *style.tokenizer) : text;
+}
+
 std::string spelled(const Segment& segment, const PreviewStyle& style) {
   std::string text;
   for (auto next = segment.begin(); next != segment.end();) {
-    const bool trained = next->trained;
+    const auto end = std::ranges::find(next, segment.end(), !next->trained, &ShownToken::trained);
     if (!style.tokenizer && !text.empty()) text += ' ';
-    std::string run;
-    for (; next != segment.end() && next->trained == trained; ++next) {
-      if (style.tokenizer) {
-        const std::string bytes = style.tokenizer->bytes_of(next->id);
-        run += bytes.empty() ? fmt::format("<id {}>", next->id) : bytes;
-      } else {
-        run += fmt::format("{}{}", run.empty() ? "" : " ", next->id);
-      }
-    }
-    run = printable(mend_utf8(run));
-    text += trained ? marked(run, style) : run;
+    const std::string run = spelled_run({next, end}, style);
+    text += next->trained ? marked(run, style) : run;
+    next = end;
   }
   return text;
 }
 
 }  // namespace
 
-std::string preview_legend(const PreviewStyle& style) { return "trained tokens look " + marked("like this", style); }
+std::string preview_legend(const PreviewStyle& style) {
+  const bool has_special_tokens = style.tokenizer && !style.tokenizer->is_bytes();
+  return "trained tokens look " + marked("like this", style) +
+         (has_special_tokens ? ", and plain text that only spells a special token \u00ablike this\u00bb" : "");
+}
 
 std::string preview_text(std::int64_t sample, const Row& row, const PreviewStyle& style) {
   const std::size_t used = used_length(row);

@@ -1,10 +1,13 @@
 #include "data/rows.hpp"
 
 #include <algorithm>
+#include <cstring>
+#include <mutex>
 #include <numeric>
 #include <utility>
 
 #include "support/error.hpp"
+#include "support/log.hpp"
 
 namespace zt::data {
 namespace {
@@ -28,6 +31,25 @@ void widen_checked(const TokenFile& file, std::int64_t first, std::span<const st
                    std::int64_t vocab_size, std::span<std::int32_t> into) {
   const std::int64_t bad = widen_ids(stored, file.layout.width, vocab_size, into);
   if (bad >= 0) fail_on_id(file, first + bad, id_at(stored, file.layout.width, bad), vocab_size);
+}
+
+/// Makes plain ids of stored FlaggedTokens.
+void take_flags(std::span<std::byte> stored, std::span<std::int32_t> marks) {
+  for (std::size_t i = 0; i < stored.size() / sizeof(FlaggedToken); ++i) {
+    FlaggedToken flagged = 0;
+    std::memcpy(&flagged, &stored[i * sizeof flagged], sizeof flagged);
+    if (!marks.empty() && (flagged & begins_flag) != 0) marks[i] = 0;
+    const Token token = token_of(flagged);
+    std::memcpy(&stored[i * sizeof flagged], &token, sizeof token);
+  }
+}
+
+void mark_delimiters(const TokenFile& file, std::span<const std::int32_t> tokens, std::span<std::int32_t> marks) {
+  if (file.boundaries != Boundaries::before_delimiter && file.boundaries != Boundaries::after_delimiter) return;
+  const std::size_t shift = file.boundaries == Boundaries::after_delimiter ? 1 : 0;
+  for (std::size_t i = 0; i < tokens.size() && i + shift < marks.size(); ++i) {
+    if (tokens[i] == file.delimiter) marks[i + shift] = 0;
+  }
 }
 
 }  // namespace
@@ -61,6 +83,7 @@ Rows::Rows(Files files, std::int64_t sequence_length, std::int64_t vocab_size, b
     : files_(std::move(files)), sequence_length_(sequence_length), vocab_size_(vocab_size) {
   for (const TokenFile& file : files_.stream) {
     stream_.push_back(hold(file.path, offset_of(file.layout, file.layout.tokens)));
+    indexes_.push_back(file.boundaries == Boundaries::indexed ? hold(megatron_index_of(file.path), 0) : nullptr);
     stream_starts_.push_back(stream_starts_.back() + file.layout.tokens);
   }
   stream_rows_ = stream_rows(stream_starts_.back(), sequence_length, with_partial_row);
@@ -80,7 +103,7 @@ const HeldFile* Rows::hold(const fs::path& path, std::int64_t least_bytes) {
   return held_.emplace_back(std::make_unique<HeldFile>(path, least_bytes, sample_bytes / files)).get();
 }
 
-void Rows::read_stream(std::int64_t first, std::span<std::int32_t> into) const {
+void Rows::read_stream(std::int64_t first, std::span<std::int32_t> into, std::span<std::int32_t> marks) const {
   for (auto part = std::ranges::upper_bound(stream_starts_, first) - stream_starts_.begin() - 1; !into.empty();
        ++part) {
     const TokenFile& file = files_.stream[part];
@@ -89,7 +112,17 @@ void Rows::read_stream(std::int64_t first, std::span<std::int32_t> into) const {
     const std::int64_t count = std::min(std::ssize(into), file.layout.tokens - within);
     std::vector<std::byte> stored(count * width);
     if (count > 0) stream_[part]->read_at(offset_of(file.layout, within), stored);
+    if (file.boundaries == Boundaries::flagged) take_flags(stored, marks);
     widen_checked(file, within, stored, vocab_size_, into.first(count));
+    if (!marks.empty()) {
+      mark_delimiters(file, into.first(count), marks);
+      if (const HeldFile* index = indexes_[part]) {
+        index->peek([&](std::span<const std::byte> bytes) {
+          mark_documents(bytes, file.layout.width, within, marks.first(count));
+        });
+      }
+      marks = marks.subspan(count);
+    }
     into = into.subspan(count);
     first += count;
   }
@@ -136,11 +169,44 @@ void Rows::read(std::int64_t index, const Row& row) const {
     return;
   }
   const std::int64_t count = label_count(index);
-  read_stream(index * sequence_length_, row.tokens.first(count));
-  read_stream((index * sequence_length_) + 1, row.labels.first(count));
-  // A partial row stays one segment: attention is causal, so nothing that has a label sees the padding.
+  // A partial row's padding stays in its last segment: attention is causal, so nothing that has a label sees it.
   pad_row(row, count);
-  std::iota(row.positions.begin(), row.positions.end(), 0);
+  std::ranges::fill(row.positions, 1);
+  read_stream(index * sequence_length_, row.tokens.first(count), row.positions.first(count));
+  read_stream((index * sequence_length_) + 1, row.labels.first(count), {});
+  count_positions(row.positions);
+}
+
+void Rows::count_positions(std::span<std::int32_t> marks) const {
+  std::int64_t documents = 1;
+  marks[0] = 0;
+  for (std::size_t i = 1; i < marks.size(); ++i) {
+    if (marks[i] != 0 || ++documents > most_documents_) marks[i] = marks[i - 1] + 1;
+  }
+  if (documents <= most_documents_) return;
+  static std::once_flag once;
+  std::call_once(once, [&] {
+    log_warning(
+        fmt::format("data.separate_documents: a row has {} documents, and memory was planned for {}; the last "
+                    "ones of such a row see each other",
+                    documents, most_documents_));
+  });
+}
+
+int Rows::limit_documents_per_row() {
+  constexpr std::int64_t scanned_tokens = 16 << 20;
+  const std::int64_t stride = std::max<std::int64_t>(1, stream_starts_.back() / scanned_tokens);
+  std::vector<std::int32_t> tokens(sequence_length_);
+  std::vector<std::int32_t> labels(sequence_length_);
+  std::vector<std::int32_t> positions(sequence_length_);
+  std::int64_t most = 1;
+  for (std::int64_t index = 0; index < stream_rows_; index += stride) {
+    read(index, {tokens, labels, positions});
+    most = std::max<std::int64_t>(most, std::ranges::count(positions, 0));
+  }
+  if (stride > 1) most = std::min(std::max<std::int64_t>(2 * most, max_examples_per_row), sequence_length_);
+  most_documents_ = most;
+  return static_cast<int>(most);
 }
 
 std::int64_t Rows::label_count(std::int64_t index) const {

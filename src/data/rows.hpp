@@ -3,6 +3,7 @@
 // The rows of one source, in file order, read from mapped files.
 
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <span>
 #include <string>
@@ -16,10 +17,15 @@
 
 namespace zt::data {
 
+/// How a file tells where its documents start.
+enum class Boundaries : std::uint8_t { ignored, flagged, indexed, before_delimiter, after_delimiter };
+
 /// A file of ids: a shard, or an entry of the cache.
 struct TokenFile {
   fs::path path;
   ShardLayout layout;
+  Boundaries boundaries = Boundaries::ignored;
+  Token delimiter = 0;
 };
 
 /// Reads the first `count` ids of a file, and throws as Rows::read would if one is outside the vocabulary.
@@ -46,10 +52,15 @@ class Rows {
   [[nodiscard]] std::int64_t count() const { return stream_rows_ + example_rows_; }
   void read(std::int64_t index, const Row& row) const;
   [[nodiscard]] std::int64_t label_count(std::int64_t index) const;
+  /// The most documents that a row will have. Where not all rows can be looked at, it leaves room, and holds rows to
+  /// that.
+  int limit_documents_per_row();
 
  private:
   const HeldFile* hold(const fs::path& path, std::int64_t least_bytes);
-  void read_stream(std::int64_t first, std::span<std::int32_t> into) const;
+  /// Also sets `marks`, unless it is empty, to 0 where a document starts.
+  void read_stream(std::int64_t first, std::span<std::int32_t> into, std::span<std::int32_t> marks) const;
+  void count_positions(std::span<std::int32_t> marks) const;
   void read_examples(std::span<const Piece> pieces, const Row& row) const;
   [[nodiscard]] std::vector<Piece> pieces_of(std::int64_t index) const;
 
@@ -58,6 +69,8 @@ class Rows {
   std::int64_t vocab_size_;
   std::vector<std::unique_ptr<HeldFile>> held_;
   std::vector<const HeldFile*> stream_;
+  std::vector<const HeldFile*> indexes_;  ///< Beside each of stream_; null unless its boundaries are there.
+  std::int64_t most_documents_ = std::numeric_limits<std::int64_t>::max();
   std::vector<std::int64_t> stream_starts_{0};  ///< Each file's first token, and then the end.
   std::int64_t stream_rows_ = 0;
   std::vector<const HeldFile*> examples_;

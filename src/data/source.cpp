@@ -13,8 +13,7 @@ namespace {
 
 /// Smaller files share a cache entry with their neighbours, so that thousands of them are not thousands of entries.
 constexpr std::int64_t own_entry_bytes = 4 << 20;
-/// A dry-run tokenizes about this much of a source, and at least the second amount of each file.
-constexpr std::int64_t inspected_bytes = 4 << 20;
+/// Where only some of a source is tokenized, it is at least this much of each file.
 constexpr std::int64_t inspected_bytes_per_file = 16 << 10;
 /// Token files are scanned for bad ids until this much is read; of the rest, only the start.
 constexpr std::int64_t scanned_bytes = 1 << 30;
@@ -23,11 +22,25 @@ constexpr std::int64_t scanned_start_tokens = 32768;
 /// Token files that are larger than this together are fingerprinted from samples, which the second amount bounds.
 constexpr std::int64_t fingerprinted_bytes = 256 << 20;
 constexpr std::int64_t fingerprint_sample_bytes = 32 << 20;
+/// It changes whenever the same records and settings give other examples, or other findings.
+constexpr std::int64_t examples_revision = 2;
 /// Tokens, or pieces, are read so many at a time.
 constexpr std::int64_t block_size = 65536;
 
-bool holds_examples(std::span<const InputFile> group) { return group.front().kind == FileKind::examples; }
+bool holds_examples(std::span<const InputFile> group) { return group.front().holds_examples(); }
 bool holds_tokens(std::span<const InputFile> group) { return group.front().kind == FileKind::tokens; }
+
+bool has_records(std::span<const InputFile> group) {
+  return std::ranges::any_of(group, [](const InputFile& file) { return file.kind != FileKind::text; });
+}
+
+std::string key_of_findings(const std::string& key) { return Digest().add("findings").add(key).hex(); }
+
+Findings read_findings(const CacheEntry& entry) {
+  std::string json(entry.payload_bytes, '\0');
+  File(entry.path, File::Mode::read).read_at(0, std::as_writable_bytes(std::span(json)));
+  return Findings::from_json(json);
+}
 
 std::vector<std::span<const InputFile>> group_files(std::span<const InputFile> files) {
   const auto shares = [](const InputFile& file) {
@@ -93,9 +106,11 @@ std::int64_t scaled(std::int64_t count, double scale) { return std::llround(stat
 
 }  // namespace
 
-SourceOpener::SourceOpener(const DataConfig& data, const DataContext& context)
-    : data_(&data),
+SourceOpener::SourceOpener(const Config& config, const DataContext& context, bool has_text)
+    : config_(&config),
+      data_(&config.data),
       context_(&context),
+      has_text_(has_text),
       cache_(context.mode == DataMode::inspect),
       scan_budget_bytes_(context.mode == DataMode::inspect ? scanned_bytes_in_inspection : scanned_bytes) {}
 
@@ -103,20 +118,30 @@ SourceOpener::SourceOpener(const DataConfig& data, const DataContext& context)
 const TokenizerTexts* SourceOpener::tokenizer_texts() {
   const fs::path location = tokenizer_location(*data_, context_->model_folder);
   if (location.empty()) return nullptr;
-  if (!texts_) texts_ = read_tokenizer_texts(location);
-  return &*texts_;
+  try {
+    if (!texts_) texts_ = read_tokenizer_texts(location);
+  } catch (const InputError&) {
+    if (has_text_) throw;
+  }
+  return texts_ ? &*texts_ : nullptr;
 }
 
 const Tokenization& SourceOpener::tokenization() {
   if (!tokenization_) {
-    const TokenizerTexts* texts = tokenizer_texts();
-    tokenization_ =
-        make_tokenization(texts == nullptr ? Tokenizer::bytes() : Tokenizer::parse(*texts), *data_, context_->eos_ids);
+    Tokenizer tokenizer = Tokenizer::bytes();
+    try {
+      if (const TokenizerTexts* texts = tokenizer_texts()) tokenizer = Tokenizer::parse(*texts);
+    } catch (const InputError&) {
+      if (has_text_) throw;
+    }
+    tokenization_.emplace(tokenizer, *data_, context_->eos_ids);
   }
   return *tokenization_;
 }
 
-std::optional<std::string> SourceOpener::key_of(Group group) {
+/// Of the files and of the settings that matter to them. A setting at its default adds nothing, so keys outlive
+/// versions.
+std::optional<std::string> SourceOpener::key_of_input(Group group) {
   if (settings_hash_.empty()) {
     Digest settings;
     if (const TokenizerTexts* texts = tokenizer_texts()) {
@@ -131,13 +156,29 @@ std::optional<std::string> SourceOpener::key_of(Group group) {
   if (holds_examples(group)) {
     for (const auto& [role, format] : data_->chat) key.add(role).add(format.prefix).add(format.suffix);
     key.add(environment_variable("SOURCE_DATE_EPOCH").value_or(""));
+    if (!data_->chat_template.empty()) key.add("template").add(read_given_template(*data_).text);
+    if (texts_ && !texts_->tool_template.text.empty()) key.add("tools").add(texts_->tool_template.text);
+    if (data_->special_tokens == SpecialTokens::tokens) key.add("special tokens");
+    if (data_->split_turns) key.add("split turns");
+  } else if (data_->separate_documents) {
+    key.add("separate documents");
+  }
+  if (has_records(group)) {
+    for (const auto& [ours, theirs] : data_->columns) key.add(ours).add(theirs);
+    for (const std::string& name : data_->ignore_fields) key.add("ignore").add(name);
   }
   for (const InputFile& file : group) {
     const std::optional<std::string> hash = cache_.hash_of(file);
     if (!hash) return std::nullopt;
     key.add(static_cast<std::int64_t>(file.kind)).add(*hash);
+    if (file.container != Container::plain) key.add(static_cast<std::int64_t>(file.container));
   }
   return key.hex();
+}
+
+std::optional<std::string> SourceOpener::key_of(Group group) {
+  const std::optional<std::string> key = key_of_input(group);
+  return key && holds_examples(group) ? Digest().add(*key).add(examples_revision).hex() : key;
 }
 
 std::string SourceOpener::key_of_rows(const Digest& example_hashes, Packing packing) const {
@@ -149,7 +190,7 @@ std::string SourceOpener::key_of_rows(const Digest& example_hashes, Packing pack
       .hex();
 }
 
-void SourceOpener::note_facts(Group group, const EntryFacts& facts, Source& source) const {
+void SourceOpener::note_facts(Group group, const EntryFacts& facts, Findings findings, Source& source) const {
   if (facts.largest_token >= context_->vocab_size) {
     throw InputError(
         "{}: it tokenizes to id {}, outside the model's vocabulary of {}; raise model.vocab_size to the "
@@ -158,13 +199,17 @@ void SourceOpener::note_facts(Group group, const EntryFacts& facts, Source& sour
   }
   (holds_examples(group) ? source.example_tokens : source.stream_tokens) += facts.tokens;
   source.traits.add(facts.traits);
+  std::vector<std::string> names;
+  for (const InputFile& file : group) names.push_back(file.path.string());
+  findings.name_files(names);
+  source.findings.add(findings);
   source.lacks_eos |= facts.lacks_eos;
 }
 
-/// `scale` becomes the ratio of the files' size to what was read of them.
-EntryFacts SourceOpener::tokenize(Group group, std::int64_t look_bytes,
-                                  const std::function<void(const TokenizedChunk&)>& take, double& scale) {
-  EntryFacts facts;
+SourceOpener::Tokenized SourceOpener::tokenize(Group group, std::int64_t look_bytes,
+                                               const std::function<void(const TokenizedChunk&)>& take) {
+  Tokenized result;
+  EntryFacts& facts = result.facts;
   const std::int64_t read_bytes = tokenize_files(group, tokenization(), look_bytes, [&](const TokenizedChunk& chunk) {
     Token largest = -1;
     for (const FlaggedToken token : chunk.tokens) largest = std::max(largest, token_of(token));
@@ -174,37 +219,84 @@ EntryFacts SourceOpener::tokenize(Group group, std::int64_t look_bytes,
     }
     facts.tokens += std::ssize(chunk.tokens);
     facts.traits.add(chunk.traits);
+    result.findings.add(chunk.findings);
     take(chunk);
   });
   const std::int64_t all_bytes = amount_of({&group, 1}, false).bytes;
-  scale =
+  result.scale =
       read_bytes > 0 && read_bytes < all_bytes ? static_cast<double>(all_bytes) / static_cast<double>(read_bytes) : 1;
   facts.dated = facts.traits.used_chat_format && tokenization().chat.writes_date();
-  facts.lacks_eos = tokenization().lacks_eos() && !facts.traits.used_chat_format;
-  return facts;
+  facts.lacks_eos = tokenization().lacks_eos() && !facts.traits.used_chat_format && has_text_;
+  return result;
 }
 
-EntryFacts SourceOpener::build_entry(Group group, const PayloadWriter& write) {
+SourceOpener::Tokenized SourceOpener::build_entry(Group group, const PayloadWriter& write) {
   const Tokenizer& tokenizer = tokenization().tokenizer;
   IdWidth width = tokenizer.is_bytes() ? IdWidth::one : IdWidth::two;
-  if (holds_examples(group) || tokenizer.vocab_size() > uint16_ids) width = IdWidth::four;
+  const bool keeps_flags = holds_examples(group) || data_->separate_documents;
+  if (keeps_flags || tokenizer.vocab_size() > uint16_ids) width = IdWidth::four;
   const auto store = [&](const TokenizedChunk& chunk) {
-    if (holds_examples(group)) {
+    if (keeps_flags) {
       write(std::as_bytes(std::span(chunk.tokens)));
     } else {
       write(narrow_ids(chunk.tokens, width));
     }
   };
-  double scale = 1;
-  EntryFacts facts = tokenize(group, whole_files, store, scale);
-  facts.width = width;
-  return facts;
+  Tokenized result = tokenize(group, whole_files, store);
+  result.facts.width = width;
+  return result;
+}
+
+/// They have an entry of their own. Where that is gone, and the tokens are not, a sample will do for documents.
+Findings SourceOpener::findings_of(Group group, const std::string& key, std::optional<Findings> fresh) {
+  return read_findings(cache_.find_or_build(key_of_findings(key), [&](const PayloadWriter& write) {
+    if (!fresh)
+      fresh =
+          tokenize(group, holds_examples(group) ? whole_files : inspected_bytes_per_file, [](const TokenizedChunk&) {
+          }).findings;
+    const std::string json = fresh->to_json();
+    write(std::as_bytes(std::span(json)));
+    return EntryFacts{};
+  }));
+}
+
+std::optional<std::pair<CacheEntry, Findings>> SourceOpener::recall(Group group) {
+  const std::optional<std::string> key = key_of(group);
+  const std::optional<CacheEntry> tokens = key ? cache_.find(*key) : std::nullopt;
+  if (!key || !tokens) return std::nullopt;
+  if (!has_records(group)) return std::pair(*tokens, Findings());
+  const std::optional<CacheEntry> findings = cache_.find(key_of_findings(*key));
+  return findings ? std::optional(std::pair(*tokens, read_findings(*findings))) : std::nullopt;
+}
+
+/// llm.c puts a token before each document: GPT-2's end of text, or Llama 3's BOS.
+void SourceOpener::find_boundaries(TokenFile& shard) {
+  constexpr Token gpt2_delimiter = 50256;
+  constexpr Token llama3_delimiter = 128000;
+  if (shard.layout.kind == ShardKind::megatron) {
+    shard.boundaries = Boundaries::indexed;
+  } else if (shard.layout.kind == ShardKind::llm_c) {
+    shard.boundaries = Boundaries::before_delimiter;
+    shard.delimiter = shard.layout.width == IdWidth::two ? gpt2_delimiter : llama3_delimiter;
+  } else {
+    // A random start has its family's EOS unless it is given another, which says nothing of these files.
+    const bool given = config_->model.keys.contains("eos_token_id");
+    std::optional<Token> eos = given ? std::nullopt : tokenization().eos;
+    if (!eos && (given || !config_->model.from.empty()) && !context_->eos_ids.empty()) eos = context_->eos_ids.front();
+    if (!eos) {
+      throw InputError("{}: data.separate_documents needs the token that ends its documents; set model.eos_token_id",
+                       shard.path.string());
+    }
+    shard.boundaries = Boundaries::after_delimiter;
+    shard.delimiter = *eos;
+  }
 }
 
 TokenFile SourceOpener::open_shard(const InputFile& file, Source& source) {
   std::optional<TokenDType> dtype = data_->token_dtype;
   if (!dtype && context_->vocab_size <= uint16_ids) dtype = TokenDType::uint16;
   TokenFile shard{file.path, read_shard_layout(file.path, dtype)};
+  if (data_->separate_documents) find_boundaries(shard);
   source.stream_tokens += shard.layout.tokens;
   source.has_headerless_file |= shard.layout.kind == ShardKind::headerless;
   if (context_->mode != DataMode::read) {
@@ -259,17 +351,24 @@ void SourceOpener::open_groups(std::span<const Group> groups, Packing packing, S
     std::vector<FileStamp> stamps;
     for (const InputFile& file : group) stamps.emplace_back(file.path);
     const std::string key = key_of(group).value_or("");
+    std::optional<Findings> fresh;
     const CacheEntry entry = cache_.find_or_build(key, [&](const PayloadWriter& write) {
-      const EntryFacts facts = build_entry(group, write);
+      const Tokenized built = build_entry(group, write);
       for (const FileStamp& stamp : stamps) stamp.require_unchanged();
-      return facts;
+      // Before the tokens, so that a process that waits for those finds both.
+      if (has_records(group)) fresh = findings_of(group, key, built.findings);
+      return built.facts;
     });
-    note_facts(group, entry.facts, source);
+    const Findings findings = has_records(group) ? findings_of(group, key, fresh) : Findings();
+    note_facts(group, entry.facts, findings, source);
     // A date in the text must not make a run's data another when it resumes on a later day.
-    fingerprint.add(entry.facts.dated ? key : entry.payload_hash);
+    fingerprint.add(entry.facts.dated ? (findings.corrected ? key : key_of_input(group).value_or(""))
+                                      : entry.payload_hash);
     if (holds_examples(group)) example_hashes.add(entry.payload_hash);
     (holds_examples(group) ? source.files.examples : source.files.stream)
-        .push_back({entry.path, {.width = entry.facts.width, .tokens = entry.facts.tokens}});
+        .push_back({entry.path,
+                    {.width = entry.facts.width, .tokens = entry.facts.tokens},
+                    data_->separate_documents ? Boundaries::flagged : Boundaries::ignored});
   }
   if (!source.files.examples.empty()) pack(example_hashes, packing, source);
   source.fingerprint = fingerprint.hex();
@@ -281,11 +380,10 @@ bool SourceOpener::recall_examples(std::span<const Group> groups, Packing packin
   Digest example_hashes;
   for (const Group group : groups) {
     if (!holds_examples(group)) continue;
-    const std::optional<std::string> key = key_of(group);
-    const std::optional<CacheEntry> entry = key ? cache_.find(*key) : std::nullopt;
-    if (!entry) return false;
-    note_facts(group, entry->facts, recalled);
-    example_hashes.add(entry->payload_hash);
+    const auto known = recall(group);
+    if (!known) return false;
+    note_facts(group, known->first.facts, known->second, recalled);
+    example_hashes.add(known->first.payload_hash);
   }
   const std::optional<CacheEntry> rows = cache_.find(key_of_rows(example_hashes, packing));
   if (!rows) return false;
@@ -296,6 +394,7 @@ bool SourceOpener::recall_examples(std::span<const Group> groups, Packing packin
 
 void SourceOpener::inspect_groups(std::span<const Group> groups, Packing packing, Source& source) {
   const Amount text = amount_of(groups, false);
+  const std::int64_t inspected_bytes = context_->inspected_bytes;
   // Compressed files can hold much more than their size says.
   const std::int64_t look_bytes = text.bytes <= inspected_bytes
                                       ? 4 * inspected_bytes
@@ -307,9 +406,8 @@ void SourceOpener::inspect_groups(std::span<const Group> groups, Packing packing
   for (const Group group : groups) {
     if (holds_tokens(group)) open_shard(group.front(), source);
     if (holds_tokens(group) || (holds_examples(group) && examples_known)) continue;
-    const std::optional<std::string> key = holds_examples(group) ? std::nullopt : key_of(group);
-    if (const std::optional<CacheEntry> entry = key ? cache_.find(*key) : std::nullopt) {
-      note_facts(group, entry->facts, source);
+    if (const auto known = holds_examples(group) ? std::nullopt : recall(group)) {
+      note_facts(group, known->first.facts, known->second, source);
       continue;
     }
     const auto take = [&](const TokenizedChunk& chunk) {
@@ -317,11 +415,10 @@ void SourceOpener::inspect_groups(std::span<const Group> groups, Packing packing
       packer.add(0, chunk.tokens);
       packed_tokens += std::ssize(chunk.tokens);
     };
-    double scale = 1;
-    EntryFacts facts = tokenize(group, look_bytes, take, scale);
-    facts.tokens = scaled(facts.tokens, scale);
-    source.estimated |= scale != 1;
-    note_facts(group, facts, source);
+    Tokenized seen = tokenize(group, look_bytes, take);
+    seen.facts.tokens = scaled(seen.facts.tokens, seen.scale);
+    source.estimated |= seen.scale != 1;
+    note_facts(group, seen.facts, seen.findings, source);
   }
   if (packed_tokens == 0) return;
   const PackingCounts seen = packer.finish();

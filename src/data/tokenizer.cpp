@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "data/chat/format.hpp"
 #include "data/tokenizer/encoder.hpp"
 #include "data/tokenizer/load.hpp"
 #include "support/error.hpp"
@@ -61,19 +60,24 @@ fs::path tokenizer_location(const DataConfig& data, const fs::path& model_folder
   return data.tokenizer.empty() ? model_folder : fs::path(data.tokenizer);
 }
 
+NamedText read_template(const fs::path& file) {
+  NamedText named = read_if_present(file);
+  if (valid_utf8_length(named.text) < named.text.size()) {
+    throw InputError("{}: it is not valid UTF-8; save it as UTF-8", named.name);
+  }
+  return named;
+}
+
 TokenizerTexts read_tokenizer_texts(const fs::path& file_or_folder) {
   const fs::path file = main_file_of(file_or_folder);
   const fs::path folder = file.parent_path();
   if (is_folder(file_or_folder) && !leads_somewhere(file)) fail_to_find(folder);
-  TokenizerTexts texts{{file.string(), read_text(file, tokenizer_file_limit_bytes)},
-                       read_if_present(folder / "tokenizer_config.json"),
-                       read_if_present(folder / "special_tokens_map.json"),
-                       read_if_present(folder / "config.json"),
-                       read_if_present(folder / "chat_template.jinja")};
-  if (valid_utf8_length(texts.chat_template.text) < texts.chat_template.text.size()) {
-    throw InputError("{}: it is not valid UTF-8; save it as UTF-8", texts.chat_template.name);
-  }
-  return texts;
+  return {{file.string(), read_text(file, tokenizer_file_limit_bytes)},
+          read_if_present(folder / "tokenizer_config.json"),
+          read_if_present(folder / "special_tokens_map.json"),
+          read_if_present(folder / "config.json"),
+          read_template(folder / "chat_template.jinja"),
+          read_template(folder / "additional_chat_templates" / "tool_use.jinja")};
 }
 
 }  // namespace data
@@ -91,7 +95,11 @@ Tokenizer Tokenizer::parse(const TokenizerTexts& texts) {
 std::int64_t Tokenizer::vocab_size() const { return is_bytes() ? byte_values : std::ssize(spec_->spellings); }
 std::optional<Token> Tokenizer::bos() const { return named_token(spec(), "bos_token"); }
 std::optional<Token> Tokenizer::eos() const { return named_token(spec(), "eos_token"); }
-bool Tokenizer::has_chat_template() const { return !is_bytes() && !spec_->chat_template.empty(); }
+bool Tokenizer::has_chat_template() const { return !is_bytes() && !spec_->chat_template.text.empty(); }
+
+bool Tokenizer::is_special(Token token) const {
+  return !is_bytes() && spec_->added_tokens.contains(token) && spec_->added_tokens.at(token).special;
+}
 
 std::vector<Token> Tokenizer::encode(std::string_view text) const {
   if (!is_bytes()) require_utf8(text);
@@ -110,14 +118,6 @@ std::string Tokenizer::decode(std::span<const Token> tokens, bool skip_special) 
 std::string Tokenizer::bytes_of(Token token) const {
   if (!is_bytes()) return bytes_of_token(*spec_, token);
   return token >= 0 && token < byte_values ? std::string(1, static_cast<char>(token)) : "";
-}
-
-std::vector<Token> encode_chat_prompt(const Tokenizer& tokenizer, std::span<const ChatMessage> messages) {
-  for (const ChatMessage& message : messages) require_utf8(message.content);
-  const ExampleText prompt = ChatFormat(tokenizer, {}).render_prompt(messages);
-  std::vector<Token> tokens;
-  Encoder(tokenizer.spec()).append_example(prompt.text, prompt.plain, {}, tokens);
-  return tokens;
 }
 
 Tokenizer open_tokenizer(const DataConfig& data, const fs::path& model_folder) {

@@ -35,6 +35,7 @@ class Tokenizer {
   [[nodiscard]] std::optional<Token> bos() const;
   [[nodiscard]] std::optional<Token> eos() const;
   [[nodiscard]] bool has_chat_template() const;
+  [[nodiscard]] bool is_special(Token token) const;
 
   /// The tokenizer's own prefix, then the text. A special token's spelling becomes that token.
   [[nodiscard]] std::vector<Token> encode(std::string_view text) const;
@@ -49,17 +50,6 @@ class Tokenizer {
  private:
   std::shared_ptr<const data::TokenizerSpec> spec_;
 };
-
-struct ChatMessage {
-  std::string role;  ///< system, user or assistant.
-  std::string content;
-  std::optional<std::string> reasoning;  ///< The reasoning_content that some templates write before an answer.
-  bool trained = true;                   ///< Whether an answer gives labels.
-};
-
-/// The ids of apply_chat_template(messages, add_generation_prompt=True). A template that cannot be run is an
-/// InputError.
-std::vector<Token> encode_chat_prompt(const Tokenizer& tokenizer, std::span<const ChatMessage> messages);
 
 /// The tokenizer that a run asks for. `model_folder` is empty without model.from.
 Tokenizer open_tokenizer(const DataConfig& data, const std::filesystem::path& model_folder);

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "checkpoint/hub.hpp"
+#include "checkpoint/hub/hub.hpp"
 #include "checkpoint/model_folder.hpp"
 #include "data/files/inputs.hpp"
 #include "data/tokenizer.hpp"
@@ -71,11 +71,11 @@ std::optional<std::string> adapter_notice(const Job& job) {
       fmt::join(keys, " and "));
 }
 
-bool open_model(Job& job, Problems& problems) {
+bool open_model(Job& job, Fetch fetch, Problems& problems) {
   const ModelConfig& wanted = job.config.model;
   if (!wanted.from.empty()) {
     try {
-      job.model_folder = locate_model(wanted.from);
+      job.model_folder = locate_model(wanted.from, fetch);
     } catch (const InputError& error) {
       problems.add(job.config.origin("model.from"), error.what());
       return false;
@@ -91,8 +91,15 @@ bool open_model(Job& job, Problems& problems) {
   for (const std::optional<std::string>& notice : {notice_if_incomplete(job.model_folder), adapter_notice(job)}) {
     if (notice) job.notices.push_back(*notice);
   }
-  passes(problems,
-         [&] { append(job.notices, ModelFolder(job.model_folder).check(job.model.parameters, wanted, problems)); });
+  passes(problems, [&] {
+    if (fetch == Fetch::small_files && awaits_weights(job.model_folder)) {
+      job.notices.push_back(hub_id_of(job.model_folder)
+                                ? "the model's weights are fetched when training starts, and checked then"
+                                : job.model_folder.string() + " has no weights yet, which training needs");
+    } else {
+      append(job.notices, ModelFolder(job.model_folder).check(job.model.parameters, wanted, problems));
+    }
+  });
   return true;
 }
 
@@ -141,7 +148,8 @@ Job prepare_job(const JobRequest& request) {
   std::optional<GpuTarget> gpu;
   passes(problems, [&] { gpu = gpu_target(config, request); });
 
-  const bool has_model = config.is_usable("model") && open_model(job, problems);
+  const Fetch fetch = request.data_mode == DataMode::inspect || !problems.empty() ? Fetch::small_files : Fetch::weights;
+  const bool has_model = config.is_usable("model") && open_model(job, fetch, problems);
   if (has_model && config_is_sound) {
     job.compiled = compile(job.model, compile_options(config, gpu, 1));
     passes(problems, [&] { job.plan = make_plan(config, job.profile(), world_size_of(config)); });

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "engine/generation/trained_format.hpp"
+#include "data/chat/format.hpp"
 #include "engine/optimizer.hpp"
 #include "support/json.hpp"
 
@@ -25,7 +25,11 @@ RunDescription describe_run(const Job& job, std::int64_t schedule_steps) {
                      .model_from = job.config.model.from,
                      .model_folder = job.model_folder.string(),
                      .tokenizer = tokenizer};
-  describe_trained_format(job, run);
+  run.chat_template =
+      data::template_to_export(job.config.data, job.model_folder, job.data.used_alpaca_prompt, job.data.end_tokens);
+  if (job.config.model.keys.contains("eos_token_id"))
+    run.end_tokens.assign(job.model.eos_ids.begin(), job.model.eos_ids.end());
+  run.end_tokens.insert(run.end_tokens.end(), job.data.end_tokens.begin(), job.data.end_tokens.end());
   return run;
 }
 
@@ -72,6 +76,14 @@ void refuse_changes(const Job& job, const RunDescription& run, const Config& sav
   if (content_changed) {
     lines += fmt::format("{}: the content of data.train is not what the saved run was trained on\n",
                          job.config.origin("data.train"));
+    // Every config that has been saved since those faults were corrected has this key.
+    if (job.data.has_text && !saved.is_set("data.special_tokens")) {
+      lines +=
+          "an earlier zerotrain saved that run, so if the files are the same, a corrected fault has changed their "
+          "tokens "
+          "or labels; `zerotrain data` shows them as they are now, and a run that is continued reads them from their "
+          "beginning\n";
+    }
     flags += " --allow-change data.train";
   }
   throw InputError(

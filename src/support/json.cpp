@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "support/error.hpp"
 #include "support/files.hpp"
@@ -67,6 +68,52 @@ std::string survey(std::string_view text, std::string_view where, std::int64_t m
   return mended.empty() ? mended : mended.append(text.substr(copied));
 }
 
+[[noreturn]] void fail_to_parse(const Json::exception& error, std::string_view where) {
+  // The library's text is "[its own code] cause; last read: 'any amount of input'".
+  std::string_view cause = error.what();
+  cause = cause.substr(cause.find("] ") + 2);
+  constexpr std::size_t longest_cause = 200;
+  cause = cause.substr(0, std::min(cause.find("; last read"), longest_cause));
+  throw InputError("{}: not valid JSON ({}); mend it, or fetch the file again", where, cause);
+}
+
+/// Passes the library's events on to a visitor.
+struct Relay {
+  JsonVisitor& visitor;
+  std::string_view where;
+  bool has_stand_ins;
+
+  template <class... Arguments>
+  bool tell(void (JsonVisitor::*event)(Arguments...), std::type_identity_t<Arguments>... arguments) {
+    (visitor.*event)(std::move(arguments)...);
+    return true;
+  }
+  bool null() { return tell(&JsonVisitor::null); }
+  bool boolean(bool value) { return tell(&JsonVisitor::flag, value); }
+  bool number_integer(std::int64_t value) { return tell(&JsonVisitor::whole, value); }
+  bool number_unsigned(std::uint64_t value) {
+    if (std::in_range<std::int64_t>(value)) return number_integer(static_cast<std::int64_t>(value));
+    return tell(&JsonVisitor::number, static_cast<double>(value));
+  }
+  bool number_float(double value, const std::string& /*spelling*/) { return tell(&JsonVisitor::number, value); }
+  bool string(std::string& value) {
+    for (const Unbounded& number : unbounded) {
+      if (has_stand_ins && value == number.stand_in()) return tell(&JsonVisitor::number, number.value);
+    }
+    return key(value);
+  }
+  bool key(std::string& value) { return tell(&JsonVisitor::text, std::move(value)); }
+  static bool binary(Json::binary_t& /*bytes*/) { return false; }
+  bool start_object(std::size_t /*size*/) { return tell(&JsonVisitor::open); }
+  bool start_array(std::size_t /*size*/) { return tell(&JsonVisitor::open); }
+  bool end_object() { return tell(&JsonVisitor::close, true); }
+  bool end_array() { return tell(&JsonVisitor::close, false); }
+  [[nodiscard]] bool parse_error(std::size_t /*byte*/, const std::string& /*last*/,
+                                 const Json::exception& error) const {
+    fail_to_parse(error, where);
+  }
+};
+
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view where, std::int64_t most_values) {
@@ -81,13 +128,15 @@ Json parse_json(std::string_view text, std::string_view where, std::int64_t most
     });
     return json;
   } catch (const Json::exception& error) {
-    // The library's text is "[its own code] cause; last read: 'any amount of input'".
-    std::string_view cause = error.what();
-    cause = cause.substr(cause.find("] ") + 2);
-    constexpr std::size_t longest_cause = 200;
-    cause = cause.substr(0, std::min(cause.find("; last read"), longest_cause));
-    throw InputError("{}: not valid JSON ({}); mend it, or fetch the file again", where, cause);
+    fail_to_parse(error, where);
   }
+}
+
+void visit_json(std::string_view text, std::string_view where, std::int64_t most_values, JsonVisitor& visitor) {
+  const std::string mended = survey(text, where, most_values);
+  if (!mended.empty()) text = mended;
+  Relay relay{visitor, where, !mended.empty()};
+  Json::sax_parse(text.begin(), text.end(), &relay);
 }
 
 std::string format_json(Json json, int indent) {

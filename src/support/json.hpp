@@ -19,7 +19,27 @@ inline constexpr std::int64_t json_values_limit = 4'000'000;
 /// many values are an InputError that starts with `where`.
 Json parse_json(std::string_view text, std::string_view where, std::int64_t most_values = json_values_limit);
 
-/// The reverse; on one line if `indent` is negative.
+/// Hears a JSON text's values in order. An object's keys and values come in turn.
+class JsonVisitor {
+ public:
+  JsonVisitor() = default;
+  JsonVisitor(const JsonVisitor&) = delete;
+  JsonVisitor& operator=(const JsonVisitor&) = delete;
+  virtual ~JsonVisitor() = default;
+
+  virtual void null() = 0;
+  virtual void flag(bool value) = 0;
+  virtual void whole(std::int64_t value) = 0;
+  virtual void number(double value) = 0;
+  virtual void text(std::string value) = 0;
+  virtual void open() = 0;
+  virtual void close(bool is_object) = 0;
+};
+
+/// As parse_json, for a reader that builds values of its own.
+void visit_json(std::string_view text, std::string_view where, std::int64_t most_values, JsonVisitor& visitor);
+
+/// The reverse of parse_json; on one line if `indent` is negative.
 std::string format_json(Json json, int indent = -1);
 
 /// The same for a file, which is refused if it is larger than `limit_bytes`.

@@ -19,6 +19,7 @@ support_dep = declare_dependency(
       'log.cpp',
       'machine.cpp',
       'printable.cpp',
+      'progress_line.cpp',
       'random.cpp',
       'text.cpp',
       'unfinished.cpp',

@@ -1,11 +1,7 @@
 #include "checkpoint/model_folder.hpp"
 
-#include <cstdlib>
-#include <map>
-
 #include "checkpoint/export.hpp"
 #include "checkpoint/run_folder.hpp"
-#include "support/text.hpp"
 #include "tests/checkpoint/saved_runs.hpp"
 
 using namespace zt;
@@ -33,25 +29,6 @@ std::string problems_with(const fs::path& folder, const Names& wanted, const Mod
   for (const std::string& line : problems.lines()) text += line + "\n";
   return text;
 }
-
-/// Sets environment variables, an empty value standing for none, and puts them back afterwards.
-class Variables {
- public:
-  explicit Variables(const std::map<std::string, std::string>& values) {
-    for (const auto& [name, value] : values) {
-      before_[name] = environment_variable(name.c_str()).value_or("");
-      ::setenv(name.c_str(), value.c_str(), 1);
-    }
-  }
-  Variables(const Variables&) = delete;
-  Variables& operator=(const Variables&) = delete;
-  ~Variables() {
-    for (const auto& [name, value] : before_) ::setenv(name.c_str(), value.c_str(), 1);
-  }
-
- private:
-  std::map<std::string, std::string> before_;
-};
 
 }  // namespace
 
@@ -117,31 +94,6 @@ TEST_CASE("pickles, LFS pointers and cut files are refused by name") {
   write_weights(file, {"a"});
   fs::resize_file(file, fs::file_size(file) - 1);
   CHECK_THROWS_WITH(ModelFolder(scratch.path()), ContainsSubstring("model.safetensors: not a whole"));
-}
-
-TEST_CASE("a hub id is found in the cache, or downloaded, or answered with the command") {
-  Scratch scratch;
-  const Variables variables({{"HF_HOME", scratch.path().string()},
-                             {"HF_HUB_CACHE", ""},
-                             {"ZEROTRAIN_DATA_CACHE", (scratch / "cache").string()},
-                             {"HUGGINGFACE_HUB_CACHE", ""},
-                             {"HF_HUB_OFFLINE", ""},
-                             {"TRANSFORMERS_OFFLINE", ""},
-                             {"PATH", (scratch / "bin").string()}});
-  CHECK_THROWS_WITH(locate_model("acme/tiny"), ContainsSubstring("hf download acme/tiny"));
-  CHECK_THROWS_WITH(locate_model("./acme/tiny"), ContainsSubstring("no such folder"));
-
-  const fs::path snapshot = scratch.write("hub/models--acme--tiny/snapshots/abc/config.json", "{}").parent_path();
-  scratch.write("hub/models--acme--tiny/snapshots/older/config.json", "{}");
-  scratch.write("hub/models--acme--tiny/refs/main", "abc");
-  CHECK_THROWS_WITH(ModelFolder(locate_model("acme/tiny")), ContainsSubstring("hf download acme/tiny"));
-
-  const fs::path hf = scratch.write(
-      "bin/hf", "#!/bin/sh\necho \"$1 $2\" >>" + shell_word((snapshot / "model.safetensors").string()) + "\n");
-  fs::permissions(hf, fs::perms::owner_all);
-  CHECK(locate_model("acme/tiny") == snapshot);
-  CHECK(locate_model("acme/tiny") == snapshot);
-  CHECK(content_of(snapshot / "model.safetensors") == "download acme/tiny\n");
 }
 
 TEST_CASE("an export holds the checkpoint's weights in the chosen dtype, in several files above the limit") {

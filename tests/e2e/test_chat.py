@@ -32,10 +32,12 @@ THINKING_CHATML = r"""
     {%- endif %}
     {{- turn.content.split('</think>')[-1].lstrip('\n') + '<|im_end|>\n' }}
 {%- endfor %}
+{{- '<|im_start|>assistant\n' if add_generation_prompt }}
 """
 MACRO_CHATML = r"""{% macro head(role, mark='<|im_start|>') %}{{ '{}{}\n'.format(mark, role) }}{{ turn }}{% endmacro %}
 {% macro whole(role, text) %}{{ '%s%s<|im_end|>' % (head(role), text) }}{% endmacro %}
 {% for turn in messages %}{{ whole(turn.role, text=turn.content) }}{{ '%s' | format('\n' if turn else '') }}{% endfor %}
+{{ head('assistant') if add_generation_prompt }}
 """
 LLAMA3 = r"""{{- bos_token }}
 {%- set has_system = messages[0]['role'] == 'system' %}
@@ -45,6 +47,7 @@ LLAMA3 = r"""{{- bos_token }}
 {%- for turn in messages[1 if has_system else 0:] if 'tool_calls' not in turn %}
     {{- '<|start_header_id|>' + turn.role + '<|end_header_id|>\n\n' + turn.content | trim + '<|eot_id|>' }}
 {%- endfor %}
+{{- '<|start_header_id|>assistant<|end_header_id|>\n\n' if add_generation_prompt }}
 """
 MISTRAL = """{%- set turns = messages | rejectattr("role", "equalto", "system") | list %}
 {{- bos_token }}
@@ -180,16 +183,12 @@ def test_a_prompt_and_its_completion_get_one_bos_and_one_labelled_eos(settings):
     assert answer == [*ids_of(library, "goes"), eos]
 
 
-def test_an_unknown_template_is_never_guessed_and_can_be_given_by_role(settings):
+def test_a_format_can_be_given_by_role(settings):
     from transformers import PreTrainedTokenizerFast
 
     template = "{{ bos_token }}{% for turn in messages %}{{ turn.role }}:\n{{ turn.content + eos_token }}\n{% endfor %}"
     library, _ = save_tokenizer(settings["data.tokenizer"], "llama3", chat_template=template)
     chat = turns("the tide", "goes North", "a", "rope")
-    write(settings["data.train"][0], jsonl([{"messages": chat}]))
-    error = refusal(settings)
-    assert "never guessed" in error and "[data.chat]" in error
-
     for role in ("user", "assistant"):
         settings[f"data.chat.{role}"] = {"prefix": f"{role}:\n", "suffix": "<|end_of_text|>\n"}
     expected = PreTrainedTokenizerFast.from_pretrained(settings["data.tokenizer"]).apply_chat_template(chat)

@@ -2,11 +2,7 @@
 
 import array
 import gzip
-import json
-import shlex
 import struct
-import subprocess
-import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -157,9 +153,8 @@ BAD_FILES = {
     "deep.jsonl": ('{"text": ' + "[" * 10**5, "deep.jsonl:1: the JSON nests deeper than the limit of 64"),
     "latin.jsonl": (GOOD_LINE.encode() + b'{"prompt": "\xe9", "completion": "b"}', "latin.jsonl:2:"),
     "role.jsonl": ('{"messages": [{"role": "judge", "content": "a"}]}', 'role.jsonl:1: unknown role "judge"'),
-    "tool.jsonl": (GOOD_LINE + '{"messages": [{"role": "assistant", "tool_calls": [1]}]}', "tool.jsonl:2: tool calls"),
+    "tool.jsonl": (GOOD_LINE + '{"messages": [{"role": "assistant", "tool_calls": [1]}]}', "tool.jsonl:2: a tool call"),
     "cut.jsonl.gz": (gzip.compress(GOOD_LINE.encode() * 50)[:-9], "cut.jsonl.gz: cannot decompress"),
-    "table.parquet": (b"PAR1\x15\0", "table.parquet: Parquet is not supported; convert it with: python"),
     "utf16.txt": ("the tide".encode("utf-16"), "iconv -f UTF-16"),
     "short.txt": ("thirteen long", "short.txt: it has 13 tokens, and one sample needs 14"),
     "empty.jsonl": ("", "empty.jsonl: it has 0 tokens"),
@@ -180,13 +175,6 @@ def test_every_wrong_path_is_reported_at_once(tmp_path, settings):
     settings |= {"data.train": [tmp_path / "lost.txt", tmp_path], "data.validation": [tmp_path / "*.jsonl"]}
     error = refusal(settings, "--dry-run")
     assert all(cause in error for cause in ("lost.txt does not exist", "is a folder", "*.jsonl matches no file"))
-
-
-def test_the_command_that_is_offered_converts_a_json_array(tmp_path, settings):
-    file = write(tmp_path / "my data.json", json.dumps([{"prompt": "a", "completion": "b"}], indent=1))
-    command = shlex.split(refusal(settings | {"data.train": [file]}).split("convert it with: ")[1])
-    subprocess.run([sys.executable, *command[1:]], check=True)
-    assert examples_in(rows_of(settings | {"data.train": [file.with_suffix(".jsonl")]}, 1)) == [([97, 98], [98])]
 
 
 def test_the_data_command_marks_what_is_trained_and_lets_no_control_code_through(tmp_path, settings):

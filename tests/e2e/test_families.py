@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from families import DECODER, FAMILIES, GPT2, LLAMA3_ROPE, NO_DROPOUT, SGD, layout
-from harness import assert_close, assert_same_run, config_beside_output, refusal, tiny_settings, train, zerotrain
+from harness import assert_close, assert_same_run, config_beside_output, refusal, tiny_settings, train
 from reference import (
     assert_matches,
     load_model,
@@ -233,27 +233,3 @@ def test_pickled_weights_are_refused_with_the_command_that_converts_them(folder_
     message = refusal(tiny_settings(tmp_path, pickled))
     assert "pytorch_model.bin: pickled weights are refused" in message
     assert "save_pretrained" in message
-
-
-@pytest.mark.parametrize("condition", ["true", '[ "$6" != --include ]'], ids=["hf 1.x", "hf 0.x"])
-def test_a_hub_id_is_downloaded_once_and_then_found_in_the_cache(folder_of, tmp_path, condition):
-    """The stand-in for `hf` 0.x, like the real one, fetches the model only if all patterns follow one --include."""
-    tools, repository = tmp_path / "bin", tmp_path / "home/hub/models--acme--tiny"
-    tools.mkdir()
-    env = {"PATH": tools, "HF_HOME": tmp_path / "home", "HF_HUB_CACHE": "", "HF_HUB_OFFLINE": ""}
-    settings = tiny_settings(tmp_path, "acme/tiny") | {"run.steps": 1}
-    assert "fetch it with: hf download acme/tiny" in refusal(settings, env=env)
-
-    (tools / "hf").write_text(
-        f'#!/bin/sh\nPATH=/usr/bin:/bin\n{condition} || exit 0\necho "$1 $2" | tee -a "{tmp_path}/calls"\n'
-        f'mkdir -p "{repository}/snapshots" "{repository}/refs"\nprintf abc >"{repository}/refs/main"\n'
-        f'cp -r "{folder_of("qwen3")}" "{repository}/snapshots/abc"\n'
-    )
-    (tools / "hf").chmod(0o755)
-    assert "HF_HUB_OFFLINE" in refusal(settings, env=env | {"HF_HUB_OFFLINE": 1})
-    assert "no such folder" in refusal(settings | {"model.from": "./acme/tiny"}, env=env)
-    report = zerotrain("--config", config_beside_output(settings), "--dry-run", "--json", env=env).stdout
-    assert json.loads(report)["parameters"] == load_model(folder_of("qwen3")).num_parameters()
-    run = train(settings, env=env)
-    assert (tmp_path / "calls").read_text() == "download acme/tiny\n"
-    assert_close(run.column("loss"), [loss_of_step(load_model(folder_of("qwen3")), settings, 1)], 1e-5)

@@ -101,16 +101,3 @@ def test_the_caches_variable_is_expanded(snapshot, tmp_path, spelling):
     env = {"HF_HUB_CACHE": spelling, "PLACE": tmp_path, "HOME": tmp_path}
     run = train(tiny_settings(tmp_path, "acme/tiny"), env=env)
     assert "cache lacks this model's tokenizer.json" in run.stderr
-
-
-def test_a_snapshot_without_its_template_is_completed_once(snapshot, tmp_path):
-    (hf := tmp_path / "hf").write_text(
-        f'#!/bin/sh\necho "$*" >>{tmp_path}/calls\necho hi >{snapshot}/chat_template.jinja\n'
-    )
-    hf.chmod(0o755)
-    env = {"HF_HUB_CACHE": tmp_path / "hub", "HF_HUB_OFFLINE": "", "PATH": tmp_path}
-    for steps in (1, 2):
-        run = train(tiny_settings(tmp_path, "acme/tiny") | {"run.steps": steps}, ranks=steps, env=env)
-        assert (run.final / "chat_template.jinja").read_text() == "hi\n" and "cache lacks" not in run.stderr
-    (call,) = (tmp_path / "calls").read_text().splitlines()
-    assert call.endswith("--revision abc")

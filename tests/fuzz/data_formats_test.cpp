@@ -4,8 +4,8 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
-#include "data/chat/jinja.hpp"
 #include "data/files/shard.hpp"
+#include "data/jinja/template.hpp"
 #include "data/tokenizer/encoder.hpp"
 #include "tests/fuzz/mutation.hpp"
 #include "tests/support/scratch.hpp"
@@ -83,7 +83,7 @@ void encode_and_decode(const TokenizerSpec& spec) {
   constexpr std::string_view text = "aaab ab  <s> ba 11 e\u0301\u2581\U0001f600<x>\nx abab</s>";
   const std::array<Stretch, 1> middle{{{4, 15}}};
   std::vector<Token> tokens = spec.prefix;
-  const std::vector<Stretch> found = Encoder(&spec).append_example(text, middle, middle, tokens);
+  const auto found = Encoder(&spec).append_example(text, Place::start, middle, middle, tokens);
   REQUIRE(std::max(found.at(0).begin, found.at(0).end) <= tokens.size());
   REQUIRE(std::ranges::all_of(tokens, [&](Token id) { return id >= 0 && id < std::ssize(spec.spellings); }));
   const std::string decoded = decode_tokens(spec, tokens, false);
@@ -98,16 +98,19 @@ constexpr std::string_view chat_template = R"({#- A comment #}
   {%- else %}{{ raise_exception( 'no' ) }}{% endif %}
   {%- for key , value in [ pair [ 'a' ] ] %}{{ key + 7 // 2 if key > 0 else value [ 0 : 1 ] }}{% endfor %}
 {%- endfor %}{% set text %}{{ messages | selectattr( 'role' , 'eq' , 'user' ) | list | length }}{% endset %}
+{{- pair | tojson( indent = 1 ) | length }}{{ pair | dictsort | map( 'first' ) | list }}{{ '{} %s' .format( 2 ** 0.5 > 1 ) % 'a b' .rsplit( ) | last | indent( 2 , true ) }}
 {{- range( 1 , 5 , 2 ) | join( text.replace( '1' , '-' ) ) }}{{ pair.get( 'b' , ns.last ) | default( 0 ) }})";
 
 std::string render(std::string_view source) {
   using namespace jinja;
-  const auto turn = [](const char* role, const char* content) {
-    return dict({{"role", text_value(Text::of(role))}, {"content", text_value(Text::of(content, true))}});
+  const auto turn = [](const char* role, const std::string& content) {
+    const Value quoted = text_value(Text{content, {{{0, content.size()}}}});
+    return dict({{text_value("role"), text_value(role)}, {text_value("content"), quoted}});
   };
-  const Text text = jinja::render(parse_template(source),
-                                  {{"messages", list({turn("user", "Wh\u00ff?"), turn("assistant", "Just so ")})}});
-  REQUIRE(text.quoted.size() == text.bytes.size());
+  const Value messages = list({turn("user", "Wh\u00ff?"), turn("assistant", "Just so ")});
+  const Text text = jinja::render(parse_template(source), {{text_value("messages"), messages}});
+  REQUIRE(std::ranges::all_of(text.quotes,
+                              [&](Stretch one) { return one.begin <= one.end && one.end <= text.bytes.size(); }));
   return text.bytes;
 }
 
@@ -155,7 +158,7 @@ TEST_CASE("a mutated chat template is refused, or writes a text") {
   constexpr std::array<std::string_view, 20> words{"0",   "-9", "2147483647", "''", "[]",   "{}",      "none",
                                                    "ns",  "x",  "messages",   "*",  "turn", "loop",    "pair",
                                                    "not", "%",  "'\u00ff'",   "in", "(",    "range(3)"};
-  CHECK(render(chat_template) == "so\u00e9\n41-31");
+  CHECK(render(chat_template) == "so\u00e9\n425['a']True   b1-31");
   survives_mutation("the chat template", [&](std::uint64_t seed) {
     render(mend_utf8(mutated(std::string(chat_template), seed, words, " ", " ")));
   });
@@ -190,6 +193,6 @@ TEST_CASE("the limits on chat templates are enforced") {
   CHECK_THROWS_WITH(render("{% set x = 1 %}" + repeated("{% set x = [x] %}", 100)), ContainsSubstring("nested"));
   CHECK_THROWS_WITH(render("{% set x = 1 %}" + repeated("{% set x = [x, x] %}", 60)),
                     ContainsSubstring("so large a value"));
-  CHECK_THROWS_WITH(render("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}"), ContainsSubstring("8 deep"));
-  CHECK_THROWS_WITH(render("{{ 65536 * 65536 }}"), ContainsSubstring("so large a number"));
+  CHECK_THROWS_WITH(render("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}"), ContainsSubstring("so deeply"));
+  CHECK_THROWS_WITH(render("{{ 65536 ** 4 }}"), ContainsSubstring("so large a number"));
 }

@@ -1,197 +1,212 @@
 #include "data/chat/format.hpp"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
-#include "data/chat/jinja.hpp"
-#include "data/tokenizer/spec.hpp"
+#include "data/chat/answers.hpp"
+#include "data/tokenizer/encoder.hpp"
+#include "data/tokenizer/load.hpp"
 #include "support/error.hpp"
+#include "support/folders.hpp"
+#include "support/text.hpp"
 
 namespace zt::data {
 namespace {
 
-constexpr std::string_view roles_advice =
-    R"(give each role's text in [data.chat], as in user = { prefix = "User: ", suffix = "\n" })";
+constexpr std::string_view other_formats =
+    R"(set data.chat_template to a Jinja file, or give each role's text in [data.chat], as in user = { prefix = "User: ", suffix = "\n" })";
+constexpr std::size_t most_split_answers = 1024;
+constexpr std::size_t most_split_bytes = 256 << 20;
 
 /// An answer's labels reach through the suffix's first special token, which ends the turn, or else through all of it.
 std::size_t trained_bytes_of(std::string_view suffix, const TokenizerSpec* spec) {
-  std::size_t end = suffix.size();
-  if (spec == nullptr) return end;
-  for (const auto& [id, token] : spec->added_tokens) {
-    const std::size_t at = token.special ? suffix.find(token.content) : std::string_view::npos;
-    if (at != std::string_view::npos) end = std::min(end, at + token.content.size());
+  for (const auto& [place, token] : find_spellings(spec, suffix)) {
+    if (token->special) return place.end;
   }
-  return end;
+  return suffix.size();
 }
 
-jinja::Fields variables_for(const TokenizerSpec& spec, std::span<const ChatMessage> messages, bool for_generation) {
-  std::vector<jinja::Value> turns;
-  for (const ChatMessage& message : messages) {
-    jinja::Fields turn;
-    turn["role"] = text_value(jinja::Text::of(message.role));
-    turn["content"] = text_value(jinja::Text::of(message.content, true));
-    if (message.reasoning) turn["reasoning_content"] = text_value(jinja::Text::of(*message.reasoning, true));
-    turns.push_back(dict(std::move(turn)));
+std::string jinja_string(std::string_view text) {
+  std::string literal;
+  for (const char letter : text) {
+    const bool escaped = letter == '\\' || letter == '\'' || static_cast<unsigned char>(letter) < ' ';
+    literal += escaped ? fmt::format("\\x{:02x}", static_cast<int>(letter)) : std::string(1, letter);
   }
-  jinja::Fields variables;
-  variables["messages"] = list(std::move(turns));
-  variables["add_generation_prompt"] = jinja::boolean(for_generation);
-  variables["tools"] = variables["documents"] = {.kind = jinja::Value::Kind::none};
-  for (const auto& [name, id] : spec.template_tokens) variables[name] = text_value(jinja::Text::of(spec.spellings[id]));
-  return variables;
+  return "'" + literal + "'";
 }
 
-std::vector<Stretch> quoted_stretches(const jinja::Text& text) {
-  std::vector<Stretch> stretches;
-  for (std::size_t at = text.quoted.find('\1'); at != std::string::npos;
-       at = text.quoted.find('\1', stretches.back().end)) {
-    stretches.push_back({at, std::min(text.quoted.find('\0', at), text.quoted.size())});
-  }
-  return stretches;
+/// What a template has to write before `text` to get the tokens that the tokenizer gives it unasked: its prefix, and
+/// the space that it may put before a text but not after a token. A text that spells the prefix does not get it twice.
+std::string spelled_start(const Tokenizer& tokenizer, const std::string& text) {
+  std::string start = tokenizer.decode(tokenizer.encode(""));
+  if (text.starts_with(start)) return "";
+  std::vector<Token> unspaced;
+  Encoder(tokenizer.spec()).append(start + text + "A", Place::start, unspaced);
+  return unspaced == tokenizer.encode(text + "A") ? start : start + " ";
 }
 
-/// Finds a marker that the template itself wrote.
-std::size_t find_marker(const jinja::Text& text, const std::string& marker, std::size_t from) {
-  std::size_t at = text.bytes.find(marker, from);
-  while (at != std::string::npos &&
-         std::string_view(text.quoted).substr(at, marker.size()).find('\1') != std::string::npos) {
-    at = text.bytes.find(marker, at + 1);
+std::string template_of_roles(const std::map<std::string, RoleFormat>& roles, const Tokenizer& tokenizer) {
+  std::string text = "{%- for message in messages %}\n";
+  const char* keyword = "if";
+  for (const auto& [role, format] : roles) {
+    text += fmt::format(
+        "  {{%- {} message['role'] in ['{}'{}] %}}\n    {{{{- ({} if loop.first else {}) + message['content'] + {} "
+        "}}}}\n",
+        keyword, role, role == "system" ? ", 'developer'" : "",
+        jinja_string(spelled_start(tokenizer, format.prefix) + format.prefix), jinja_string(format.prefix),
+        jinja_string(format.suffix));
+    keyword = "elif";
   }
-  return at;
+  text +=
+      "  {%- else %}\n    {{- raise_exception('the model was trained without ' + message['role'] + ' turns') }}\n"
+      "  {%- endif %}\n{%- endfor %}\n";
+  return text + fmt::format("{{%- if add_generation_prompt %}}\n  {{{{- {} }}}}\n{{%- endif %}}",
+                            jinja_string(roles.at("assistant").prefix));
 }
 
-std::vector<Stretch> find_answers(const jinja::Text& text, const std::string& start, const std::string& end) {
-  std::vector<Stretch> answers;
-  for (std::size_t at = find_marker(text, start, 0); at != std::string::npos;) {
-    const std::size_t begin = at + start.size();
-    at = find_marker(text, start, begin);
-    // In Mistral's format a question ends with the marker that starts an answer, whether one follows or not.
-    if (const std::size_t stop = find_marker(text, end, begin); stop < at)
-      answers.push_back({begin, stop + end.size()});
-  }
-  return answers;
-}
-
-/// The white space that the template writes after `start` when it asks for an answer, as in "[/INST] ".
-std::string gap_after(const std::string& start, const jinja::Template& parsed, const TokenizerSpec& spec) {
-  const std::array question{ChatMessage{.role = "user", .content = "?"}};
-  try {
-    const std::string prompt = jinja::render(parsed, variables_for(spec, question, true)).bytes;
-    const std::size_t at = prompt.rfind(start);
-    const std::string gap = at == std::string::npos ? "" : prompt.substr(at + start.size());
-    return gap.find_first_not_of(" \n") == std::string::npos ? gap : "";
-  } catch (const InputError&) {
-    return "";  // A template may refuse this conversation, and still write those of the data.
-  }
+/// A question is an instruction, and after an empty line, its input.
+std::string template_of_alpaca(const Tokenizer& tokenizer, std::span<const Token> end_tokens) {
+  const auto with_gaps = [](std::string_view prompt) {
+    return replace_all(replace_all(jinja_string(prompt), "INSTRUCTION", "' + parts[0] + '"), "INPUT",
+                       "' + parts[1] + '");
+  };
+  return fmt::format(
+      "{{{{- {} }}}}\n{{%- for message in messages %}}\n"
+      "  {{%- set parts = message['content'].split('\\n\\n', 1) %}}\n"
+      "  {{%- if message['role'] == 'user' %}}\n    {{{{- {} if parts[1] else {} }}}}\n"
+      "  {{%- elif message['role'] == 'assistant' %}}\n    {{{{- message['content'] + {} }}}}\n"
+      "  {{%- else %}}\n    {{{{- raise_exception('the model was trained without ' + message['role'] + ' turns') }}}}\n"
+      "  {{%- endif %}}\n{{%- endfor %}}",
+      jinja_string(spelled_start(tokenizer, alpaca_prompt("", ""))), with_gaps(alpaca_prompt("INSTRUCTION", "INPUT")),
+      replace_all(with_gaps(alpaca_prompt("INSTRUCTION", "")), "parts[0]", "message['content']"),
+      jinja_string(tokenizer.decode(end_tokens.first(std::min<std::size_t>(end_tokens.size(), 1)))));
 }
 
 }  // namespace
 
-ChatFormat::ChatFormat(Tokenizer tokenizer, std::map<std::string, RoleFormat> roles)
-    : tokenizer_(std::move(tokenizer)), roles_(std::move(roles)) {
+ChatFormat::ChatFormat(Tokenizer tokenizer, const DataConfig& data, std::vector<Token> stops)
+    : tokenizer_(std::move(tokenizer)), stops_(std::move(stops)), roles_(data.chat) {
   if (roles_.contains("assistant"))
     trained_suffix_bytes_ = trained_bytes_of(roles_["assistant"].suffix, tokenizer_.spec());
-  if (!roles_.empty()) return;
-  if (!tokenizer_.has_chat_template()) {
-    problem_ = "conversations need a chat format, and the tokenizer has no chat template";
-    return;
-  }
-  recognise_family();
-  try {
-    template_ = std::make_shared<const jinja::Template>(jinja::parse_template(tokenizer_.spec()->chat_template));
-  } catch (const InputError& error) {
-    problem_ = fmt::format("{}: {}", tokenizer_.spec()->chat_template_file, error.what());
-    return;
-  }
-  if (!answer_start_.empty()) prompt_gap_ = gap_after(answer_start_, *template_, *tokenizer_.spec());
-}
-
-void ChatFormat::recognise_family() {
-  const TokenizerSpec& spec = *tokenizer_.spec();
-  const auto mentions = [&](const char* marker) { return spec.chat_template.find(marker) != std::string::npos; };
-  if (mentions("<|im_start|>") && mentions("<|im_end|>")) {
-    answer_start_ = "<|im_start|>assistant\n";
-    answer_end_ = "<|im_end|>";
-  } else if (mentions("<|start_header_id|>") && mentions("<|eot_id|>")) {
-    answer_start_ = "<|start_header_id|>assistant<|end_header_id|>\n\n";
-    answer_end_ = "<|eot_id|>";
-  } else if (const std::optional<Token> eos = tokenizer_.eos(); eos && mentions("[/INST]")) {
-    answer_start_ = "[/INST]";
-    answer_end_ = spec.spellings[*eos];
+  if (!data.chat_template.empty()) {
+    templates_[0].source = read_given_template(data);
+  } else if (!is_by_role() && !tokenizer_.is_bytes()) {
+    templates_[0].source = tokenizer_.spec()->chat_template;
+    templates_[1].source = tokenizer_.spec()->tool_template;
   }
 }
 
 bool ChatFormat::writes_date() const {
-  return template_ != nullptr && tokenizer_.spec()->chat_template.find("strftime_now") != std::string::npos;
+  return std::ranges::any_of(templates_,
+                             [](const Lazy& one) { return one.source.text.find("strftime_now") != std::string::npos; });
 }
 
-ExampleText ChatFormat::render(std::span<const ChatMessage> messages) const {
-  if (!roles_.empty()) return render_roles(messages);
-  try {
-    return render_answers(messages);
-  } catch (const jinja::Refusal& error) {
-    throw InputError("{}; mend or remove the line", error.what());
-  } catch (const InputError& error) {
-    throw InputError("{}; {}", error.what(), roles_advice);
-  }
+const ChatTemplate& ChatFormat::template_for(const Conversation& conversation) const {
+  const Lazy& lazy = templates_.at(!conversation.tools.empty() && !templates_[1].source.text.empty() ? 1 : 0);
+  std::call_once(lazy.once, [&] {
+    lazy.problem = "conversations need a chat format, and the tokenizer has no chat template";
+    try {
+      if (!lazy.source.text.empty())
+        lazy.ready = std::make_shared<const ChatTemplate>(lazy.source, tokenizer_.spec(), stops_);
+    } catch (const InputError& error) {
+      lazy.problem = error.what();
+    }
+  });
+  if (lazy.ready == nullptr) throw jinja::Unsupported("{}", lazy.problem);
+  return *lazy.ready;
 }
 
-ExampleText ChatFormat::render_prompt(std::span<const ChatMessage> messages) const {
-  jinja::Text text = run_template(messages, true);
-  std::vector<Stretch> plain = quoted_stretches(text);
-  return {std::move(text.bytes), std::move(plain)};
-}
-
-jinja::Text ChatFormat::run_template(std::span<const ChatMessage> messages, bool for_generation) const {
-  if (template_ == nullptr) throw InputError("{}", problem_);
-  return jinja::render(*template_, variables_for(*tokenizer_.spec(), messages, for_generation));
-}
-
-ExampleText ChatFormat::render_roles(std::span<const ChatMessage> messages) const {
-  const auto format_of = [&](const std::string& role) -> const RoleFormat& {
-    if (!roles_.contains(role))
-      throw InputError("it has a {0} turn, and there is no data.chat.{0}; {1}", role, roles_advice);
-    return roles_.at(role);
+std::vector<ExampleText> ChatFormat::write(const Conversation& conversation, bool split, Findings& findings) const {
+  std::vector<ExampleText> examples;
+  const auto add = [&](const Conversation& turns, const auto& by_template) {
+    if (is_by_role()) return examples.push_back(write_by_role(turns, findings));
+    try {
+      examples.push_back(by_template(template_for(turns), turns, findings));
+    } catch (const jinja::Unsupported& error) {
+      throw InputError("{}; {}", error.what(), other_formats);
+    } catch (const InputError& error) {
+      throw InputError("{}; mend or remove the line, or set data.chat_template to another template", error.what());
+    }
   };
-  ExampleText example{.takes_prefix = true};
-  for (const ChatMessage& message : messages) {
-    const RoleFormat& format = format_of(message.role);
-    example.text += format.prefix;
-    const Stretch content{example.text.size(), example.text.size() + message.content.size()};
-    example.text.append(message.content).append(format.suffix);
-    if (!message.content.empty()) example.plain.push_back(content);
-    if (message.role == "assistant" && message.trained) {
-      example.answers.push_back({content.begin, content.end + trained_suffix_bytes_});
+  Conversation so_far{.tools = conversation.tools, .variables = conversation.variables};
+  std::size_t bytes = 0;
+  for (const Turn& turn : split ? std::span(conversation.turns) : std::span<const Turn>()) {
+    so_far.turns.push_back(turn);
+    if (!turn.is_answer() || !turn.trained) continue;
+    add(so_far, write_last_answer);
+    so_far.turns.back().trained = false;
+    bytes += examples.back().text.size();
+    if (examples.size() > most_split_answers || bytes > most_split_bytes) {
+      throw InputError(
+          "an example for each answer makes more than the limit of {} examples or {}; cut the conversation up",
+          most_split_answers, format_bytes(most_split_bytes));
     }
   }
+  if (examples.empty()) add(conversation, write_whole);
+  return examples;
+}
+
+std::vector<Token> ChatFormat::encode_prompt(const Conversation& conversation) const {
+  const jinja::Text prompt = template_for(conversation).render(conversation, true).text;
+  std::vector<Token> tokens;
+  Encoder(tokenizer_.spec()).append(prompt.bytes, Place::start, tokens);
+  return tokens;
+}
+
+ExampleText ChatFormat::write_by_role(const Conversation& conversation, Findings& findings) const {
+  if (!conversation.tools.empty()) findings.note(Finding::dropped_text, "\"tools\"");
+  for (const jinja::Field& field : conversation.variables) findings.note(Finding::unused_field, excerpt(field.name()));
+  ExampleText example{.takes_prefix = true};
+  for (const Turn& turn : conversation.turns) {
+    if (turn.role == "tool" || !turn.calls.empty()) {
+      throw InputError("it has tool calls, for which [data.chat] has no form; set data.chat_template in its place");
+    }
+    const std::string role = turn.role == "developer" ? "system" : turn.role;
+    if (!roles_.contains(role))
+      throw InputError("it has a {0} turn, and there is no data.chat.{0}; {1}", role, other_formats);
+    if (!turn.reasoning.empty())
+      findings.note(Finding::dropped_text, "the reasoning in " + excerpt(turn.reasoning_key));
+    for (const jinja::Field& field : turn.others)
+      findings.note(Finding::unused_field, excerpt(field.name()) + " of a turn");
+    example.text += roles_.at(role).prefix;
+    const Stretch content{example.text.size(), example.text.size() + turn.text().size()};
+    example.text.append(turn.text()).append(roles_.at(role).suffix);
+    if (!turn.text().empty()) example.plain.push_back(content);
+    if (turn.is_answer() && turn.trained)
+      example.answers.push_back({{content.begin, content.end + trained_suffix_bytes_}});
+  }
+  example.keeps_prompt = example.answers.size() == 1;
   return example;
 }
 
-ExampleText ChatFormat::render_answers(std::span<const ChatMessage> messages) const {
-  if (tokenizer_.has_chat_template() && answer_end_.empty()) {
-    throw InputError("{}: the chat template is not ChatML, Llama 3's or Mistral's, and a format is never guessed",
-                     tokenizer_.spec()->chat_template_file);
+NamedText read_given_template(const DataConfig& data) {
+  if (data.chat_template.empty()) return {};
+  NamedText given = is_folder(data.chat_template) ? NamedText{} : read_template(data.chat_template);
+  if (given.text.find("{{") == std::string::npos) {
+    throw InputError("{}: data.chat_template: there is no Jinja template there; give the path of a .jinja file",
+                     data.chat_template.string());
   }
-  jinja::Text text = run_template(messages, false);
-  std::vector<Stretch> answers = find_answers(text, answer_start_, answer_end_);
-  for (Stretch& answer : answers) {
-    if (find_marker(text, prompt_gap_, answer.begin) == answer.begin) answer.begin += prompt_gap_.size();
+  try {
+    jinja::parse_template(given.text);
+  } catch (const InputError& error) {
+    throw InputError("{}: {}; mend the file", given.name, error.what());
   }
-  const std::int64_t turns = std::ranges::count(messages, "assistant", &ChatMessage::role);
-  if (std::ssize(answers) != turns) {
-    throw InputError("it has {} assistant turns, and the chat template wrote {} between {} and {}", turns,
-                     answers.size(), excerpt(answer_start_), excerpt(answer_end_));
-  }
-  ExampleText example{.plain = quoted_stretches(text)};
-  example.text = std::move(text.bytes);
-  auto answer = answers.begin();
-  for (const ChatMessage& message : messages) {
-    if (message.role != "assistant") continue;
-    if (message.trained) example.answers.push_back(*answer);
-    ++answer;
-  }
-  return example;
+  return given;
+}
+
+std::string alpaca_prompt(std::string_view instruction, std::string_view input) {
+  return fmt::format(
+      "Below is an instruction that describes a task{}. Write a response that appropriately completes the request.\n\n"
+      "### Instruction:\n{}\n\n{}### Response:\n",
+      input.empty() ? "" : ", paired with an input that provides further context", instruction,
+      input.empty() ? "" : fmt::format("### Input:\n{}\n\n", input));
+}
+
+std::string template_to_export(const DataConfig& data, const std::filesystem::path& model_folder,
+                               bool used_alpaca_prompt, std::span<const Token> end_tokens) {
+  if (data.chat.contains("assistant")) return template_of_roles(data.chat, open_tokenizer(data, model_folder));
+  if (used_alpaca_prompt) return template_of_alpaca(open_tokenizer(data, model_folder), end_tokens);
+  return read_given_template(data).text;
 }
 
 }  // namespace zt::data

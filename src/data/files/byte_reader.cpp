@@ -5,10 +5,13 @@
 #include <zstd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <new>
 #include <span>
+#include <utility>
 
 #include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace zt::data {
 
@@ -137,6 +140,24 @@ bool ByteReader::append(std::size_t count, std::string& into) {
   }
   into.resize(into.size() - output.size());
   return output.empty();
+}
+
+ByteWindow::ByteWindow(const fs::path& path) : reader_(path) {
+  grow();
+  if (text().starts_with(utf8_bom)) drop(utf8_bom.size());
+}
+
+bool ByteWindow::grow() {
+  bytes_.erase(0, std::exchange(dropped_, 0));
+  const std::int64_t before = std::ssize(bytes_);
+  reader_.append(input_block_bytes, bytes_);
+  read_bytes_ += std::ssize(bytes_) - before;
+  return std::ssize(bytes_) > before;
+}
+
+std::int64_t ByteWindow::position() const {
+  const double unused = text().empty() ? 0 : static_cast<double>(text().size()) / static_cast<double>(read_bytes_);
+  return std::llround(static_cast<double>(reader_.position()) * (1 - unused));
 }
 
 }  // namespace zt::data

@@ -34,4 +34,23 @@ class ByteReader {
   std::unique_ptr<Decompressor> decompressor_;
 };
 
+/// The part of a file that has been read and not yet used, less a leading BOM.
+class ByteWindow {
+ public:
+  explicit ByteWindow(const fs::path& path);
+
+  [[nodiscard]] std::string_view text() const { return std::string_view(bytes_).substr(dropped_); }
+  /// Returns false if the file has no more.
+  bool grow();
+  void drop(std::size_t count) { dropped_ += count; }
+  /// About how far into the file as it is stored the used bytes reach.
+  [[nodiscard]] std::int64_t position() const;
+
+ private:
+  ByteReader reader_;
+  std::string bytes_;
+  std::size_t dropped_ = 0;
+  std::int64_t read_bytes_ = 0;
+};
+
 }  // namespace zt::data

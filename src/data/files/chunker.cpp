@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "data/files/records.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 
@@ -69,7 +68,6 @@ bool Chunker::read_more() {
   const bool more = reader_->append(count, pending_);
   if (read_bytes_ == 0 && pending_.starts_with(utf8_bom)) pending_.erase(0, utf8_bom.size());
   read_bytes_ += count;
-  if (files_[file_].kind != FileKind::text) return more;
   // The last read may have ended between a CR and its LF.
   drop_carriage_returns(pending_, before == 0 ? 0 : before - 1);
   if (spec_ != nullptr) check_utf8(more);
@@ -93,13 +91,6 @@ bool Chunker::keeps_tokens(std::size_t cut) {
 
 /// A place after `from` at which to end a chunk, or 0.
 std::size_t Chunker::find_cut(std::size_t from) {
-  if (files_[file_].kind != FileKind::text) {
-    const std::size_t first_end = pending_.find('\n', from);
-    if (static_cast<std::int64_t>(std::min(first_end, pending_.size())) > jsonl_line_limit_bytes) {
-      fail_on_long_line(files_[file_].path.string(), line_);
-    }
-    return first_end == std::string::npos ? 0 : pending_.rfind('\n') + 1;
-  }
   // The last byte stays, in case it is the CR of a CRLF.
   if (spec_ == nullptr) return pending_.size() - 1;
   if (valid_bytes_ <= 2 * context_bytes) return 0;
@@ -112,16 +103,30 @@ std::size_t Chunker::find_cut(std::size_t from) {
       ++tries;
     }
   }
-  if (std::ssize(pending_) > jsonl_line_limit_bytes) {
+  if (std::ssize(pending_) > record_limit_bytes) {
     throw InputError("{}:{}: it runs on for more than the limit of {} without a break between words; split the file",
-                     files_[file_].path.string(), line_, format_bytes(jsonl_line_limit_bytes));
+                     files_[file_].path.string(), line_, format_bytes(record_limit_bytes));
   }
   return 0;
 }
 
-std::optional<Chunk> Chunker::next() {
-  if (file_ == files_.size()) return std::nullopt;
-  Chunk chunk{.file = file_, .first_line = line_, .starts_file = !started_};
+std::int64_t Chunker::position() const {
+  if (records_) return earlier_bytes_ + records_->position();
+  return earlier_bytes_ + (reader_ ? reader_->position() : 0);
+}
+
+void Chunker::read_records(Chunk& chunk) {
+  if (!records_) records_ = open_records(files_[file_]);
+  while (!chunk.ends_file && std::ssize(chunk.text) < std::min(chunk_bytes, look_bytes_)) {
+    const std::size_t begin = chunk.text.size();
+    const std::optional<std::int64_t> line = records_->next(chunk.text);
+    if (line) chunk.records.push_back({{begin, chunk.text.size()}, *line});
+    chunk.ends_file = !line;
+  }
+  read_bytes_ += std::ssize(chunk.text);
+}
+
+void Chunker::read_text(Chunk& chunk) {
   std::size_t cut = 0;
   while (cut == 0 && !chunk.ends_file) {
     const std::size_t searched = pending_.size();
@@ -132,10 +137,21 @@ std::optional<Chunk> Chunker::next() {
   line_ = line_at(cut);
   pending_.erase(0, cut);
   valid_bytes_ -= std::min(valid_bytes_, cut);
+}
+
+std::optional<Chunk> Chunker::next() {
+  if (file_ == files_.size()) return std::nullopt;
+  Chunk chunk{.file = file_, .starts_file = !started_};
+  if (files_[file_].kind == FileKind::text) {
+    read_text(chunk);
+  } else {
+    read_records(chunk);
+  }
   started_ = true;
   if (chunk.ends_file || read_bytes_ >= look_bytes_) {
     earlier_bytes_ = position();
     ++file_;
+    records_.reset();
     reader_.reset();
     read_bytes_ = 0;
     line_ = 1;

@@ -1,25 +1,30 @@
 #pragma once
 
-// Cuts text and JSONL files into chunks that threads can tokenize apart.
+// Cuts files of text or of records into chunks that threads can tokenize apart.
 
 #include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "data/files/byte_reader.hpp"
-#include "data/files/inputs.hpp"
+#include "data/files/record_reader.hpp"
 #include "data/tokenizer/encoder.hpp"
 
 namespace zt::data {
 
 inline constexpr std::int64_t chunk_bytes = 256 << 10;
 
-/// Whole lines of JSONL, or part of a text file, without BOM and with LF for CRLF.
+/// Whole records as JSON, or part of a text file, without BOM and with LF for CRLF.
 struct Chunk {
+  struct Place : Stretch {
+    std::int64_t line = 0;
+  };
+
   std::size_t file = 0;  ///< An index into the files.
   std::string text;
-  std::int64_t first_line = 1;
+  std::vector<Place> records;
   bool starts_file = false;
   bool ends_file = false;
 };
@@ -31,9 +36,11 @@ class Chunker {
 
   std::optional<Chunk> next();
   /// The stored bytes that it has read.
-  [[nodiscard]] std::int64_t position() const { return earlier_bytes_ + (reader_ ? reader_->position() : 0); }
+  [[nodiscard]] std::int64_t position() const;
 
  private:
+  void read_records(Chunk& chunk);
+  void read_text(Chunk& chunk);
   bool read_more();
   void check_utf8(bool more);
   std::size_t find_cut(std::size_t from);
@@ -47,6 +54,7 @@ class Chunker {
   std::int64_t earlier_bytes_ = 0;
 
   std::size_t file_ = 0;
+  std::unique_ptr<RecordReader> records_;
   std::optional<ByteReader> reader_;
   std::int64_t read_bytes_ = 0;
   std::int64_t line_ = 1;

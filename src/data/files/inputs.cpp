@@ -7,8 +7,9 @@
 #include <string>
 
 #include "data/files/byte_reader.hpp"
-#include "data/files/records.hpp"
+#include "data/files/record_reader.hpp"
 #include "data/files/shard.hpp"
+#include "data/records/record.hpp"
 #include "support/error.hpp"
 #include "support/folders.hpp"
 #include "support/text.hpp"
@@ -71,25 +72,13 @@ fs::path shard_named_by(const fs::path& path) {
   return may_exist(shard) && may_exist(megatron_index_of(shard)) ? shard : path;
 }
 
-/// The lower-case extension that is left once that of the compression is taken off.
+/// The lower-case extension that is left once that of the compression is taken off, and a ".txt" that an editor or a
+/// browser has put after another.
 std::string format_extension(fs::path path) {
-  const std::string last = lower_case(path.extension().string());
-  if (last == ".gz" || last == ".zst" || last == ".zstd") path.replace_extension();
-  return lower_case(path.extension().string());
-}
-
-[[noreturn]] void ask_to_convert(const fs::path& path, std::string_view format, std::string_view script,
-                                 const char* new_extension) {
-  throw InputError("{}: {} is not supported; convert it with: python -c \"import sys; {}\" {} {}", path.string(),
-                   format, script, shell_word(path.string()),
-                   shell_word(fs::path(path).replace_extension(new_extension).string()));
-}
-
-[[noreturn]] void ask_for_jsonl(const fs::path& path, std::string_view format, std::string_view pandas_call) {
-  ask_to_convert(
-      path, format,
-      fmt::format("import pandas; pandas.{}.to_json(sys.argv[2], orient='records', lines=True)", pandas_call),
-      ".jsonl");
+  const auto extension = [](const fs::path& name) { return lower_case(name.extension().string()); };
+  if (extension(path) == ".gz" || extension(path) == ".zst" || extension(path) == ".zstd") path.replace_extension();
+  const std::string inner = extension(path) == ".txt" ? extension(path.stem()) : "";
+  return inner == ".jsonl" || inner == ".json" || inner == ".csv" || inner == ".tsv" ? inner : extension(path);
 }
 
 void refuse_other_formats(const fs::path& path, const std::string& extension, std::string_view start) {
@@ -98,17 +87,15 @@ void refuse_other_formats(const fs::path& path, const std::string& extension, st
     throw InputError("{}: only gzip and Zstandard are unpacked while reading; unpack it with: {} {}", path.string(),
                      command, word);
   };
-  if (extension == ".parquet" || start.starts_with("PAR1\x15"))
-    ask_for_jsonl(path, "Parquet", "read_parquet(sys.argv[1])");
-  if (extension == ".csv") ask_for_jsonl(path, "CSV", "read_csv(sys.argv[1], dtype=str, na_filter=False)");
-  if (extension == ".tsv") ask_for_jsonl(path, "TSV", "read_table(sys.argv[1], dtype=str, na_filter=False)");
-  if (extension == ".arrow") {
-    ask_to_convert(path, "Arrow", "import datasets; datasets.Dataset.from_file(sys.argv[1]).to_json(sys.argv[2])",
-                   ".jsonl");
-  }
   if (start.starts_with("\x93NUMPY")) {
-    ask_to_convert(path, "a NumPy array (set data.token_dtype = \"uint32\" for the result)",
-                   "import numpy; numpy.load(sys.argv[1]).astype('<u4').tofile(sys.argv[2])", ".bin");
+    throw InputError(
+        "{}: a NumPy array (set data.token_dtype = \"uint32\" for the result) is not supported; convert it with: "
+        "python -c "
+        "\"import sys; import numpy; numpy.load(sys.argv[1]).astype('<u4').tofile(sys.argv[2])\" {} {}",
+        path.string(), word, shell_word(fs::path(path).replace_extension(".bin").string()));
+  }
+  if (extension == ".xlsx" || extension == ".xls" || extension == ".ods") {
+    throw InputError("{}: a workbook is not read as it is; save its sheet as \"CSV UTF-8\"", path.string());
   }
   if (extension == ".xz") ask_to_unpack("xz -dk");
   if (extension == ".bz2") ask_to_unpack("bzip2 -dk");
@@ -126,28 +113,25 @@ void refuse_other_formats(const fs::path& path, const std::string& extension, st
   }
 }
 
-/// The kind of a JSONL file's first record, which the rest must share. `text` is what `reader` has given so far.
-FileKind kind_of_first_record(const fs::path& path, ByteReader& reader, std::string text) {
-  constexpr std::string_view blank = " \t\r\n";
-  std::int64_t line = 1;
-  std::size_t searched = 0;
-  for (bool more = true; std::ssize(text) <= jsonl_line_limit_bytes; more = reader.append(16 * sniffed_bytes, text)) {
-    const std::size_t blanks = std::min(text.find_first_not_of(blank), text.size());
-    line += std::count(text.data(), text.data() + blanks, '\n');
-    text.erase(0, blanks);
-    if (text.starts_with('[')) {
-      ask_to_convert(path, "one JSON array, in place of an object on each line,",
-                     "import json; open(sys.argv[2], 'x').writelines(json.dumps(row) + chr(10) for row in "
-                     "json.load(open(sys.argv[1], 'rb')))",
-                     path.extension() == ".jsonl" ? ".lines.jsonl" : ".jsonl");
-    }
-    const std::size_t end = text.find('\n', searched);
-    searched = text.size();
-    if (end == std::string::npos && more) continue;
-    if (text.empty()) return FileKind::documents;
-    return kind_of(parse_record(std::string_view(text).substr(0, end), fmt::format("{}:{}", path.string(), line)));
-  }
-  fail_on_long_line(path.string(), line);
+Container container_of(const std::string& extension, std::string_view start) {
+  if (extension == ".parquet" || start.starts_with("PAR1\x15")) return Container::parquet;
+  if (extension == ".arrow" || extension == ".arrows" || start.starts_with({"ARROW1\0", 7})) return Container::arrow;
+  if (extension == ".csv") return Container::csv;
+  return extension == ".tsv" ? Container::tsv : Container::plain;
+}
+
+bool starts_like_json(std::string start) {
+  std::erase_if(start, [](char letter) { return letter == ' ' || letter == '\t' || letter == '\r' || letter == '\n'; });
+  return start.starts_with("{\"") || start.starts_with("[{\"");
+}
+
+/// The kind of a file's first record, which the rest must share.
+FileKind kind_of_first_record(const InputFile& file, const DataConfig& data) {
+  std::string json;
+  const std::optional<std::int64_t> line = open_records(file)->next(json);
+  if (!line) return FileKind::documents;
+  const std::string where = fmt::format("{}:{}", file.path.string(), *line);
+  return kind_of_record(parse_object(json, where), data, where);
 }
 
 }  // namespace
@@ -174,7 +158,7 @@ std::vector<fs::path> expand_glob(const fs::path& pattern, std::string_view wher
   return found;
 }
 
-InputFile identify_file(const fs::path& path) {
+InputFile identify_file(const fs::path& path, const DataConfig& data) {
   const fs::file_type type = type_of(path);
   if (type == fs::file_type::fifo || type == fs::file_type::character || type == fs::file_type::socket) {
     throw InputError("{}: it is a pipe or a device, and data is read more than once; save it to a file", path.string());
@@ -188,14 +172,21 @@ InputFile identify_file(const fs::path& path) {
   reader.append(sniffed_bytes, start);
   refuse_other_formats(path, extension, start);
   if (start.starts_with(utf8_bom)) start.erase(0, utf8_bom.size());
-  const bool starts_like_json = extension != ".txt" && start.starts_with("{\"");
-  if (extension == ".jsonl" || extension == ".json" || extension == ".ndjson" || starts_like_json) {
-    file.kind = kind_of_first_record(path, reader, std::move(start));
-  } else if (extension == ".txt" || start.find('\0') == std::string::npos) {
-    file.kind = FileKind::text;
-  } else {
+  file.container = container_of(extension, start);
+  if (file.container != Container::plain || extension == ".jsonl" || extension == ".json" || extension == ".ndjson" ||
+      (extension != ".txt" && start.starts_with("{\""))) {
+    file.kind = kind_of_first_record(file, data);
+    return file;
+  }
+  if (extension != ".txt" && start.find('\0') != std::string::npos) {
     throw InputError("{}: it is neither text nor JSONL; a file of token ids needs a name that ends in .bin",
                      path.string());
+  }
+  file.kind = FileKind::text;
+  try {
+    if (starts_like_json(start)) file.kind = kind_of_first_record(file, data);
+  } catch (const InputError&) {
+    file.looks_like_records = true;
   }
   return file;
 }

@@ -4,6 +4,8 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <limits>
+#include <ranges>
 #include <vector>
 
 #include "support/error.hpp"
@@ -142,6 +144,24 @@ std::vector<std::byte> narrow(std::span<const FlaggedToken> tokens) {
 }
 
 }  // namespace
+
+void mark_documents(std::span<const std::byte> index, IdWidth width, std::int64_t first,
+                    std::span<std::int32_t> marks) {
+  const auto sequences = load<std::int64_t>(&index[18], 0);
+  const auto documents = load<std::int64_t>(&index[26], 0);
+  const std::byte* const offsets = index.data() + megatron_header_bytes + (4 * sequences);
+  const auto start_of = [&](std::int64_t document) {
+    const auto sequence = load<std::int64_t>(offsets, sequences + document);
+    const bool exists = sequence >= 0 && sequence < sequences;
+    return exists ? load<std::int64_t>(offsets, sequence) / bytes_of(width) : std::numeric_limits<std::int64_t>::max();
+  };
+  const auto all = std::views::iota(std::int64_t{0}, documents);
+  for (auto next = std::ranges::lower_bound(all, first, {}, start_of); next != all.end(); ++next) {
+    const std::int64_t start = start_of(*next);
+    if (start < first || start - first >= std::ssize(marks)) break;
+    marks[start - first] = 0;
+  }
+}
 
 fs::path megatron_index_of(const fs::path& shard) { return fs::path(shard).replace_extension(".idx"); }
 

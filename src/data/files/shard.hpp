@@ -42,6 +42,10 @@ fs::path megatron_index_of(const fs::path& shard);
 /// Reads and checks a shard's header or index. A headerless file is an error without `headerless_dtype`.
 ShardLayout read_shard_layout(const fs::path& path, std::optional<TokenDType> headerless_dtype);
 
+/// Sets marks[i] to 0 where a document of a shard starts at token `first + i`. `index` is the content of a Megatron
+/// index that read_shard_layout has accepted.
+void mark_documents(std::span<const std::byte> index, IdWidth width, std::int64_t first, std::span<std::int32_t> marks);
+
 /// Widens stored ids. Returns the index of the first that is not in [0, vocab_size), or -1.
 std::int64_t widen_ids(std::span<const std::byte> stored, IdWidth width, std::int64_t vocab_size,
                        std::span<std::int32_t> into);

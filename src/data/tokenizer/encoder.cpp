@@ -55,31 +55,22 @@ Stretch take_in_spaces(std::string_view text, std::size_t from, Stretch stretch,
 }
 
 std::optional<AddedMatch> find_added(const AddedTokenSet& set, std::string_view text, std::size_t from,
-                                     std::span<const Stretch> plain) {
+                                     std::span<const Stretch> plain, std::set<Token>& spelled) {
   if (set.tokens.empty()) return std::nullopt;
   for (std::size_t at = from; at < text.size(); ++at) {
     if (!set.first_bytes[static_cast<unsigned char>(text[at])]) continue;
     const AddedToken* token = longest_at_start(set, text.substr(at));
     if (token == nullptr) continue;
     const Stretch stretch{at, at + token->content.size()};
-    if ((token->special && overlaps_any(stretch, plain)) || (token->single_word && touches_a_word(text, stretch))) {
+    const bool stays_text = token->special && overlaps_any(stretch, plain);
+    if (stays_text) spelled.insert(token->id);
+    if (stays_text || (token->single_word && touches_a_word(text, stretch))) {
       at = stretch.end - 1;
       continue;
     }
     return AddedMatch{take_in_spaces(text, from, stretch, *token), token->id};
   }
   return std::nullopt;
-}
-
-/// The parts of `stretches` within `window`, counted from its start.
-std::vector<Stretch> within(std::span<const Stretch> stretches, Stretch window) {
-  std::vector<Stretch> parts;
-  for (auto next = std::ranges::upper_bound(stretches, window.begin, {}, &Stretch::end);
-       next != stretches.end() && next->begin < window.end; ++next) {
-    parts.push_back(
-        {std::max(next->begin, window.begin) - window.begin, std::min(next->end, window.end) - window.begin});
-  }
-  return parts;
 }
 
 bool splits_between(Split::Behavior behavior, bool previous_matched, bool next_matched) {
@@ -105,6 +96,36 @@ std::optional<char> fallback_byte(std::string_view spelling) {
 
 }  // namespace
 
+std::vector<Stretch> within(std::span<const Stretch> stretches, Stretch window) {
+  std::vector<Stretch> parts;
+  for (auto next = std::ranges::upper_bound(stretches, window.begin, {}, &Stretch::end);
+       next != stretches.end() && next->begin < window.end; ++next) {
+    parts.push_back(
+        {std::max(next->begin, window.begin) - window.begin, std::min(next->end, window.end) - window.begin});
+  }
+  return parts;
+}
+
+std::vector<std::pair<Stretch, const AddedToken*>> find_spellings(const TokenizerSpec* spec, std::string_view text) {
+  std::vector<std::pair<Stretch, const AddedToken*>> all;
+  if (spec == nullptr) return all;
+  for (const auto& [id, token] : spec->added_tokens) {
+    if (token.content.find_first_not_of(" \t\r\n") == std::string::npos) continue;
+    for (std::size_t at = text.find(token.content); at != std::string_view::npos;
+         at = text.find(token.content, at + 1)) {
+      all.emplace_back(Stretch{at, at + token.content.size()}, &token);
+    }
+  }
+  std::ranges::sort(all, {}, [](const auto& found) { return std::pair(found.first.begin, ~found.first.end); });
+  std::size_t done = 0;
+  std::erase_if(all, [&](const auto& found) {
+    const bool overlaps = found.first.begin < done;
+    if (!overlaps) done = found.first.end;
+    return overlaps;
+  });
+  return all;
+}
+
 std::string normalize(std::span<const Normalizer> normalizers, std::string_view text, bool starts_piece,
                       const MatchScratch& scratch) {
   std::string normal(text);
@@ -128,28 +149,30 @@ void Encoder::append(std::string_view text, Place place, std::vector<Token>& int
   append_original(text, place, {}, into);
 }
 
-std::vector<Stretch> Encoder::append_example(std::string_view text, std::span<const Stretch> plain,
-                                             std::span<const Stretch> wanted, std::vector<Token>& into) {
+std::vector<Encoder::Overlap> Encoder::append_example(std::string_view text, Place place,
+                                                      std::span<const Stretch> plain, std::span<const Stretch> wanted,
+                                                      std::vector<Token>& into) {
   std::vector<Anchor> anchors{{0, into.size()}};
-  append_original(text, Place::start, plain, into);
+  append_original(text, place, plain, into);
   anchors.insert(anchors.end(), anchors_.begin(), anchors_.end());
   // Normalizing and merging lose the offsets. The tokens that lie wholly before a byte are those that the text
   // would also start with if it ended there.
   std::vector<Token> shorter;
   const auto tokens_around = [&](std::size_t byte) {
-    if (byte == text.size()) return Stretch{into.size(), into.size()};
+    if (byte == text.size()) return Overlap{{into.size(), into.size()}};
     const Anchor anchor = *(std::ranges::upper_bound(anchors, byte, {}, &Anchor::byte) - 1);
     shorter.clear();
-    append_original(text.substr(anchor.byte, byte - anchor.byte), anchor.byte == 0 ? Place::start : Place::inner,
+    append_original(text.substr(anchor.byte, byte - anchor.byte), anchor.byte == 0 ? place : Place::inner,
                     within(plain, {anchor.byte, byte}), shorter);
     const auto same = static_cast<std::size_t>(
         std::ranges::mismatch(shorter, std::span(into).subspan(anchor.token)).in1 - shorter.begin());
-    return Stretch{anchor.token + same, std::min(into.size(), anchor.token + same + (same < shorter.size() ? 1 : 0))};
+    const bool clean = same == shorter.size();
+    return Overlap{{anchor.token + same, std::min(into.size(), anchor.token + same + (clean ? 0 : 1))}, clean};
   };
-  std::vector<Stretch> found;
+  std::vector<Overlap> found;
   for (const Stretch stretch : wanted) {
-    const std::size_t begin = tokens_around(stretch.begin).begin;
-    found.push_back({begin, stretch.begin == stretch.end ? begin : tokens_around(stretch.end).end});
+    Overlap& overlap = found.emplace_back(tokens_around(stretch.begin));
+    overlap.end = stretch.begin == stretch.end ? overlap.begin : tokens_around(stretch.end).end;
   }
   return found;
 }
@@ -162,7 +185,7 @@ void Encoder::append_original(std::string_view text, Place place, std::span<cons
     return;
   }
   for (std::size_t done = 0; done < text.size(); place = Place::inner) {
-    const std::optional<AddedMatch> match = find_added(spec_->in_original, text, done, plain);
+    const std::optional<AddedMatch> match = find_added(spec_->in_original, text, done, plain, spelled_);
     const std::size_t end = match ? match->stretch.begin : text.size();
     if (end > done) append_between_added(text.substr(done, end - done), place, within(plain, {done, end}), into);
     if (!match) break;
@@ -179,13 +202,13 @@ void Encoder::append_between_added(std::string_view text, Place place, std::span
   };
   const std::string normal = normalized_start(text.size());
   std::vector<Stretch> normal_plain;
-  if (!plain.empty() && find_added(spec_->in_normalized, normal, 0, {})) {
+  if (!plain.empty() && find_added(spec_->in_normalized, normal, 0, {}, spelled_)) {
     for (const Stretch stretch : plain) {
       normal_plain.push_back({normalized_start(stretch.begin).size(), normalized_start(stretch.end).size()});
     }
   }
   for (std::size_t done = 0; done < normal.size();) {
-    const std::optional<AddedMatch> match = find_added(spec_->in_normalized, normal, done, normal_plain);
+    const std::optional<AddedMatch> match = find_added(spec_->in_normalized, normal, done, normal_plain, spelled_);
     const std::size_t end = match ? match->stretch.begin : normal.size();
     pre_tokenize(0, std::string_view(normal).substr(done, end - done), done == 0 ? place : Place::inner, into);
     if (!match) break;

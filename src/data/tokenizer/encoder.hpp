@@ -2,9 +2,11 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "data/tokenizer/spec.hpp"
@@ -22,6 +24,12 @@ enum class Place : std::uint8_t {
 std::string normalize(std::span<const Normalizer> normalizers, std::string_view text, bool starts_piece,
                       const MatchScratch& scratch);
 
+/// The parts of `stretches`, which are in order, within `window`, counted from its start.
+std::vector<Stretch> within(std::span<const Stretch> stretches, Stretch window);
+
+/// Each place in `text` that spells an added token other than white space, and that token.
+std::vector<std::pair<Stretch, const AddedToken*>> find_spellings(const TokenizerSpec* spec, std::string_view text);
+
 /// Encodes valid UTF-8 for one thread. It adds no prefix and no EOS.
 class Encoder {
  public:
@@ -30,10 +38,18 @@ class Encoder {
 
   void append(std::string_view text, Place place, std::vector<Token>& into);
 
-  /// Encodes a document in whose `plain` stretches a special token's spelling stays text. For each of `wanted`, it
-  /// returns the indices of the tokens that overlap it. Both lists are in order.
-  std::vector<Stretch> append_example(std::string_view text, std::span<const Stretch> plain,
+  /// The indices of the tokens that overlap a stretch of text.
+  struct Overlap : Stretch {
+    bool starts_cleanly = true;  ///< Whether the text before the stretch would have the same tokens by itself.
+  };
+
+  /// Encodes a text in whose `plain` stretches, which are in order, a special token's spelling stays text. Returns an
+  /// Overlap for each of `wanted`.
+  std::vector<Overlap> append_example(std::string_view text, Place place, std::span<const Stretch> plain,
                                       std::span<const Stretch> wanted, std::vector<Token>& into);
+
+  /// The special tokens whose spellings have stayed text since the last call.
+  std::set<Token> take_spelled() { return std::exchange(spelled_, {}); }
 
  private:
   /// A point just after an added token, from where encoding can start afresh.
@@ -52,6 +68,7 @@ class Encoder {
   std::optional<WordEncoder> words_;
   MatchScratch scratch_;
   std::vector<Anchor> anchors_;
+  std::set<Token> spelled_;
 };
 
 /// Ids to valid UTF-8.

@@ -343,18 +343,19 @@ void index_added_tokens(TokenizerSpec& spec) {
   }
 }
 
-void choose_chat_template(const TokenizerTexts& texts, const Field& settings, TokenizerSpec& spec) {
+/// Files of their own take the place of all templates in the settings.
+void choose_chat_templates(const TokenizerTexts& texts, const Field& settings, TokenizerSpec& spec) {
+  spec.chat_template = texts.chat_template;
+  spec.tool_template = texts.tool_template;
+  if (!spec.chat_template.text.empty() || !spec.tool_template.text.empty()) return;
   const Field inline_template = settings["chat_template"];
-  spec.chat_template_file = texts.settings.name;
-  if (!texts.chat_template.text.empty()) {
-    spec.chat_template = texts.chat_template.text;
-    spec.chat_template_file = texts.chat_template.name;
-  } else if (inline_template.is_text()) {
-    spec.chat_template = inline_template.text();
-  } else {
-    for (const Field& named : inline_template.items()) {
-      if (named["name"].text() == "default") spec.chat_template = named["template"].text();
-    }
+  if (inline_template.is_text()) {
+    spec.chat_template = {texts.settings.name, inline_template.text()};
+    return;
+  }
+  for (const Field& named : inline_template.items()) {
+    if (named["name"].text() == "default") spec.chat_template = {texts.settings.name, named["template"].text()};
+    if (named["name"].text() == "tool_use") spec.tool_template = {texts.settings.name, named["template"].text()};
   }
 }
 
@@ -412,7 +413,7 @@ TokenizerSpec parse_tokenizer(const TokenizerTexts& texts) {
   }
   name_missing_tokens(settings, Field(&model_json, texts.model_config.name, "the file"), added, spec);
   index_added_tokens(spec);
-  choose_chat_template(texts, settings, spec);
+  choose_chat_templates(texts, settings, spec);
   return spec;
 }
 

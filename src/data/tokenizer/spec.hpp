@@ -70,6 +70,12 @@ struct Decoding {
   bool drops_first_space = false;
 };
 
+/// A file's name, for messages, and its content; that is empty if there is no such file.
+struct NamedText {
+  std::string name;
+  std::string text;
+};
+
 struct TokenizerSpec {
   std::string file;
   std::vector<Normalizer> normalizers;
@@ -84,14 +90,8 @@ struct TokenizerSpec {
 
   std::map<std::string, Token> named_tokens;     ///< "bos_token", "eos_token", ...
   std::map<std::string, Token> template_tokens;  ///< Those of them that Transformers would show a chat template.
-  std::string chat_template;
-  std::string chat_template_file;
-};
-
-/// A file's name, for messages, and its content; that is empty if there is no such file.
-struct NamedText {
-  std::string name;
-  std::string text;
+  NamedText chat_template;
+  NamedText tool_template;  ///< For conversations with tools, if the model has a template of its own for them.
 };
 
 struct TokenizerTexts {
@@ -100,6 +100,7 @@ struct TokenizerTexts {
   NamedText special_tokens;  ///< special_tokens_map.json
   NamedText model_config;    ///< config.json
   NamedText chat_template;   ///< chat_template.jinja
+  NamedText tool_template;   ///< additional_chat_templates/tool_use.jinja
 };
 
 /// Anything broken or unsupported is an InputError that names the file.

@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "checkpoint/hub/hub.hpp"
 #include "checkpoint/model_files.hpp"
 #include "checkpoint/model_folder.hpp"
-#include "data/tokenizer.hpp"
+#include "data/chat/format.hpp"
 #include "engine/cuda/cuda_device.hpp"
 #include "engine/generation/forward_pass.hpp"
 #include "models/models.hpp"
@@ -24,7 +25,7 @@ fs::path find_folder(const fs::path& named) {
     throw InputError("{}: the run has no final/ yet; write a model with: zerotrain export {} --to DIR", named.string(),
                      shell_word(named.string()));
   }
-  return locate_model(named.string());
+  return locate_model(named.string(), Fetch::weights);
 }
 
 Model describe_model(const fs::path& folder) {
@@ -37,11 +38,14 @@ Model describe_model(const fs::path& folder) {
 }
 
 std::vector<Token> encode_chat(const GenerationRequest& request, const Tokenizer& tokenizer) {
-  std::vector<ChatMessage> messages;
-  if (request.system) messages.push_back({"system", *request.system});
-  messages.push_back({"user", request.prompt});
+  data::Conversation conversation;
+  if (request.system && data::mend_utf8(*request.system) != *request.system) {
+    throw InputError("--system: it is not valid UTF-8; give it in UTF-8");
+  }
+  if (request.system) conversation.turns.push_back(data::turn_of("system", *request.system));
+  conversation.turns.push_back(data::turn_of("user", request.prompt));
   try {
-    return encode_chat_prompt(tokenizer, messages);
+    return data::ChatFormat(tokenizer, {}, {}).encode_prompt(conversation);
   } catch (const InputError& error) {
     throw InputError("{}; with --raw the prompt is taken as it is", error.what());
   }

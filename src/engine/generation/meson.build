@@ -1,1 +1,1 @@
-engine_sources += files('forward_pass.cpp', 'generate.cpp', 'sampling.cpp', 'trained_format.cpp')
+engine_sources += files('forward_pass.cpp', 'generate.cpp', 'sampling.cpp')

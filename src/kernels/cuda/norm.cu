@@ -157,12 +157,13 @@ template <bool Wide>
 ZT_KERNEL_OF(Wide ? wide_team : most_block_threads)
 normalise_backward(const __grid_constant__ NormBackwardArgs args, const __grid_constant__ Runs runs,
                    const __grid_constant__ PartialSums sums) {
-  const std::int64_t teams = static_cast<std::int64_t>(gridDim.x) * runs.in_block();
-  const std::int64_t team = runs.own_team();
-  const std::int64_t rounds = ceil_div(runs.count, teams);
+  const int teams = static_cast<int>(gridDim.x) * runs.in_block();
+  const auto team = static_cast<int>(runs.own_team());
   Pack for_weight;
   Pack for_bias;
-  for (std::int64_t run = team; run < rounds * teams; run += teams) {
+  // A block's teams all take the same number of rounds.
+  for (std::int64_t first = 0; first < runs.count; first += teams) {
+    const std::int64_t run = first + team;
     const Place own = runs.place(run, runs.own_offset());
     const Place next = runs.place(run + teams, runs.own_offset());
     fetch_pack(args.in, next);

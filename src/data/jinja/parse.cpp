@@ -1,9 +1,11 @@
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <initializer_list>
+#include <optional>
 #include <utility>
 
-#include "data/chat/jinja.hpp"
+#include "data/jinja/template.hpp"
 #include "data/tokenizer/unicode.hpp"
 #include "support/error.hpp"
 
@@ -15,6 +17,8 @@ constexpr std::string_view blanks = " \t\n\v\f";
 constexpr std::string_view word_letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_0123456789";
 
 using Kind = Node::Kind;
+
+bool is_one_of(char letter, std::string_view letters) { return letters.find(letter) != std::string_view::npos; }
 
 Node constant(Value value) { return {.value = std::move(value)}; }
 
@@ -50,7 +54,7 @@ class Parser {
         if (source_[at_ - 1] == '-' || source_[at_ - 1] == '+') --at_;
         close_tag("#}");
       } else if (tag == '{') {
-        adopt(body, make_node(Kind::print, "", expression()));
+        adopt(body, make_node(Kind::print, "", tuple_of(&Parser::expression)));
         close_tag("}}");
       } else {
         adopt(body, statement());
@@ -75,8 +79,12 @@ class Parser {
 
   /// Adds the text before the next tag, and returns that tag's second character, or 0 at the end.
   char text_up_to_tag(Node& body) {
-    const std::size_t open =
-        std::min({source_.find("{{", at_), source_.find("{%", at_), source_.find("{#", at_), source_.size()});
+    std::size_t open = source_.find('{', at_);
+    while (open < source_.size() - 1 && !is_one_of(source_[open + 1], "{%#")) open = source_.find('{', open + 1);
+    return text_up_to(open < source_.size() - 1 ? open : source_.size(), body);
+  }
+
+  char text_up_to(std::size_t open, Node& body) {
     const char tag = open < source_.size() ? source_[open + 1] : '\0';
     const char sign = open + 2 < source_.size() ? source_[open + 2] : '\0';
     const std::string_view before = source_.substr(0, open);
@@ -88,7 +96,7 @@ class Parser {
       end = indent;
     }
     if (end > at_)
-      adopt(body, make_node(Kind::print, "", constant(text_value(Text::of(source_.substr(at_, end - at_))))));
+      adopt(body, make_node(Kind::print, "", constant(text_value(std::string(source_.substr(at_, end - at_))))));
     at_ = std::min(open + (sign == '-' || sign == '+' ? 3 : 2), source_.size());
     return tag;
   }
@@ -145,18 +153,66 @@ class Parser {
     if (accept("if")) return ended(branch(), "endif");
     if (accept("for")) return ended(loop(), "endfor");
     if (accept("macro")) return ended(macro(), "endmacro");
-    if (accept("generation")) return ended(body_until({"endgeneration"}), "endgeneration");
+    if (accept("generation")) {
+      return ended(make_node(Kind::generation, "", body_until({"endgeneration"})), "endgeneration");
+    }
+    if (accept("filter")) return make_node(Kind::print, "", filtered_body(filter_of({}), "endfilter"));
+    if (accept("raw")) return raw();
     if (accept("set")) {
-      Node target = postfix(make_node(Kind::variable, word()));
-      if (!accept("=")) return ended(make_node(Kind::assign, "", std::move(target), body_until({"endset"})), "endset");
-      Node assignment = make_node(Kind::assign, "", std::move(target), expression());
+      Node names = tuple_of(&Parser::target);
+      if (!accept("=")) return make_node(Kind::assign, "", std::move(names), filtered_body({}, "endset"));
+      Node assignment = make_node(Kind::assign, "", std::move(names), tuple_of(&Parser::expression));
       close_tag("%}");
       return assignment;
     }
-    if (peek_word() != "break" && peek_word() != "continue") fail("if, for, set or macro");
+    if (peek_word() != "break" && peek_word() != "continue") fail("if, for, set, macro, filter or raw");
     Node jump = make_node(Kind::jump, word());
     close_tag("%}");
     return jump;
+  }
+
+  /// The block up to `end`, as the innermost subject of `filters` and of any that follow in this tag.
+  Node filtered_body(Node filters, std::string_view end) {
+    while (accept("|")) filters = filter_of(std::move(filters));
+    const int depth = filters.depth;
+    Node* subject = &filters;
+    while (subject->kind == Kind::filter) subject = subject->children.data();
+    *subject = body_until({end});
+    filters.depth = depth + subject->depth;
+    return ended(std::move(filters), end);
+  }
+
+  Node raw() {
+    close_tag("%}");
+    const std::size_t begin = at_;
+    const std::string_view all = source_;
+    for (std::size_t open = all.find("{%", at_); open != std::string_view::npos; open = all.find("{%", open + 2)) {
+      at_ = std::min(all.find_first_not_of("-+", open + 2), all.size());
+      if (peek_word() != "endraw") continue;
+      Node body = make_node(Kind::block, "");
+      at_ = begin;
+      text_up_to(open, body);
+      return ended(std::move(body), "endraw");
+    }
+    fail("endraw");
+  }
+
+  Node target() {
+    if (!accept("(")) return postfix(make_node(Kind::variable, word()));
+    descend();
+    Node names = tuple_of(&Parser::target);
+    require(")");
+    --depth_;
+    return names;
+  }
+
+  /// One element, or several with commas between them.
+  Node tuple_of(Node (Parser::*element)()) {
+    Node node = (this->*element)();
+    if (!accept(",")) return node;
+    node = make_node(Kind::tuple, "", std::move(node), (this->*element)());
+    while (accept(",")) adopt(node, (this->*element)());
+    return node;
   }
 
   Node branch() {
@@ -173,10 +229,9 @@ class Parser {
   }
 
   Node loop() {
-    Node variables = make_node(Kind::list, "", make_node(Kind::variable, word()));
-    while (accept(",")) adopt(variables, make_node(Kind::variable, word()));
+    Node variables = tuple_of(&Parser::target);
     require("in");
-    Node node = make_node(Kind::loop, "", std::move(variables), disjunction());
+    Node node = make_node(Kind::loop, "", std::move(variables), tuple_of(&Parser::disjunction));
     adopt(node, accept("if") ? expression() : constant(boolean(true)));
     adopt(node, body_until({"else", "endfor"}));
     adopt(node, accept("else") ? body_until({"endfor"}) : make_node(Kind::block, ""));
@@ -215,7 +270,8 @@ class Parser {
   Node conjunction() { return chain({"and"}, &Parser::negation); }
   Node sum() { return chain({"+", "-"}, &Parser::concatenation); }
   Node concatenation() { return chain({"~"}, &Parser::product); }
-  Node product() { return chain({"*", "//", "/", "%"}, &Parser::filtered); }
+  Node product() { return chain({"*", "//", "/", "%"}, &Parser::power); }
+  Node power() { return chain({"**"}, &Parser::filtered); }
 
   Node negation() {
     int count = 0;
@@ -225,14 +281,30 @@ class Parser {
     return node;
   }
 
+  /// As in Python, a < b < c is a < b and b < c.
   Node comparison() {
+    constexpr std::array<std::string_view, 8> names{"==", "!=", "<=", ">=", "<", ">", "in", "not"};
     Node left = sum();
-    for (const std::string_view name : {"==", "!=", "<=", ">=", "<", ">", "in"}) {
-      if (accept(name)) return make_node(Kind::operation, name, std::move(left), sum());
+    for (std::optional<Node> earlier;;) {
+      const auto* name = std::ranges::find_if(names, [&](std::string_view sign) { return accept(sign); });
+      if (name == names.end()) return earlier ? *std::move(earlier) : std::move(left);
+      if (*name == "not") require("in");
+      Node right = sum();
+      skip_blanks();
+      const bool goes_on = !rest().empty() && is_one_of(rest().front(), "<>=!");
+      // The middle operand is copied, so chains within chains could fill the memory.
+      if (goes_on && right.depth > 4) unsupported("so long a chain of comparisons");
+      Node first = std::exchange(left, goes_on ? right : Node{});
+      Node link = make_node(Kind::operation, *name == "not" ? "in" : *name, std::move(first), std::move(right));
+      if (*name == "not") link = make_node(Kind::negation, "", std::move(link));
+      earlier = earlier ? make_node(Kind::operation, "and", *std::move(earlier), std::move(link)) : std::move(link);
     }
-    if (!accept("not")) return left;
-    require("in");
-    return make_node(Kind::negation, "", make_node(Kind::operation, "in", std::move(left), sum()));
+  }
+
+  Node filter_of(Node subject) {
+    Node node = make_node(Kind::filter, word(), std::move(subject));
+    if (accept("(")) add_arguments(node);
+    return node;
   }
 
   Node filtered() {
@@ -241,8 +313,7 @@ class Parser {
     if (negative) node = make_node(Kind::operation, "-", constant(integer(0)), std::move(node));
     for (;;) {
       if (accept("|")) {
-        node = make_node(Kind::filter, word(), std::move(node));
-        if (accept("(")) add_arguments(node);
+        node = filter_of(std::move(node));
       } else if (accept("is")) {
         node = test(std::move(node));
       } else {
@@ -254,7 +325,9 @@ class Parser {
   Node test(Node subject) {
     const bool negated = accept("not");
     Node node = make_node(Kind::test, word(), std::move(subject));
-    const bool takes_argument = node.name == "equalto" || node.name == "eq" || node.name == "ne" || node.name == "in";
+    const std::string_view next = peek_word();
+    const bool takes_argument = next.empty() ? !rest().empty() && is_one_of(rest().front(), "([{'\"")
+                                             : next != "and" && next != "or" && next != "else" && next != "if";
     adopt(node, takes_argument ? postfix(primary()) : Node{});
     return negated ? make_node(Kind::negation, "", std::move(node)) : node;
   }
@@ -284,9 +357,13 @@ class Parser {
     for (;;) {
       if (accept(".")) {
         const std::string_view name = word();
+        if (std::int32_t index = 0; std::from_chars(name.data(), name.data() + name.size(), index).ec == std::errc()) {
+          node = make_node(Kind::item, "", std::move(node), constant(integer(index)));
+          continue;
+        }
         const bool called = accept("(");
         node = called ? make_node(Kind::method, name, std::move(node))
-                      : make_node(Kind::item, "", std::move(node), constant(text_value(Text::of(name))));
+                      : make_node(Kind::attribute, "", std::move(node), constant(text_value(std::string(name))));
         if (called) add_arguments(node);
       } else if (accept("[")) {
         node = make_node(Kind::item, "", std::move(node), slice_bound());
@@ -334,7 +411,7 @@ class Parser {
         }
       }
     }
-    return constant(text_value(Text::of(text)));
+    return constant(text_value(std::move(text)));
   }
 
   Node collection(Kind kind, std::string_view closer) {
@@ -348,22 +425,33 @@ class Parser {
     return node;
   }
 
+  Node number() {
+    const char* const begin = rest().data();
+    const char* const end = begin + rest().size();
+    std::int64_t whole = 0;
+    double fraction = 0;
+    const auto as_whole = std::from_chars(begin, end, whole);
+    const auto as_fraction = std::from_chars(begin, end, fraction);
+    if (as_whole.ec != std::errc() || as_fraction.ec != std::errc()) unsupported("so large a number");
+    const bool is_whole = as_fraction.ptr <= as_whole.ptr + 1;
+    at_ += (is_whole ? as_whole.ptr : as_fraction.ptr) - begin;
+    return constant(is_whole ? integer(whole) : real(fraction));
+  }
+
   Node primary() {
     if (accept("[")) return collection(Kind::list, "]");
     if (accept("{")) return collection(Kind::dict, "}");
     if (accept("(")) {
-      Node tuple = collection(Kind::list, ")");
+      Node tuple = collection(Kind::tuple, ")");
       const bool ends_in_comma = source_[source_.find_last_not_of(blanks, at_ - 2)] == ',';
       return tuple.children.size() == 1 && !ends_in_comma ? std::move(tuple.children.front()) : std::move(tuple);
     }
     if (rest().starts_with('\'') || rest().starts_with('"')) return strings();
+    if (!rest().empty() && is_one_of(rest().front(), "0123456789")) return number();
     const std::string_view name = word();
-    std::int32_t number = 0;
-    if (std::from_chars(name.data(), name.data() + name.size(), number).ec == std::errc())
-      return constant(integer(number));
     if (name == "true" || name == "True") return constant(boolean(true));
     if (name == "false" || name == "False") return constant(boolean(false));
-    if (name == "none" || name == "None") return constant({.kind = Value::Kind::none});
+    if (name == "none" || name == "None") return constant(none());
     Node node = make_node(accept("(") ? Kind::function : Kind::variable, name);
     if (node.kind == Kind::function) add_arguments(node);
     return node;
