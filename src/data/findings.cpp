@@ -66,6 +66,17 @@ std::string_view wording_of(Finding finding) {
       return "an instruction has an empty line {0}, after which the exported chat template takes a question for "
              "Alpaca's "
              "input; [data.chat] gives a format that has no such doubt";
+    case Finding::odd_thoughts:
+      return "with the chat template's own text, an answer has <think> twice or never closes it {0}; give reasoning "
+             "in \"reasoning_content\", and say whether a record thinks with \"chat_template_kwargs\", such as "
+             "{{\"enable_thinking\": true}}";
+    case Finding::moved_words:
+      return "the chat template writes an answer's words after a later turn, where they are not trained {0}; words "
+             "beside a tool call belong in its reasoning, or in the next answer";
+    case Finding::broken_arguments:
+      return "a tool call's arguments are not JSON, and are trained as they are {0}; mend or remove the record";
+    case Finding::empty_answer:
+      return "an answer is empty, which teaches the model to say nothing {0}; fill in or remove the record";
   }
   return "";
 }
@@ -140,6 +151,9 @@ std::vector<std::string> Findings::notices(bool sampled) const {
     notice += fmt::format(fmt::runtime(wording_of(finding)), fmt::format("{}", fmt::join(subjects, ", ")));
     if (finding == Finding::unused_field && has(finding, "\"context\"")) {
       notice += "; beside an instruction, a context is read with data.columns = { input = \"context\" }";
+    }
+    if (finding == Finding::dropped_text && notice.find("the reasoning in") != std::string::npos) {
+      notice += R"(; some do only for a record with "chat_template_kwargs": {"enable_thinking": true})";
     }
   }
   return all;

@@ -33,6 +33,10 @@ enum class Finding : std::uint8_t {
   doubled_bos,
   doubled_end,
   broken_instruction,
+  odd_thoughts,
+  moved_words,
+  broken_arguments,
+  empty_answer,
 };
 
 class Findings {

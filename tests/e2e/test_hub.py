@@ -37,6 +37,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         if place not in ("main", COMMIT, "store", "small"):
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        if name in hub.lost:
+            return self.reply(404)
         if not (hub.folder / name).is_file():
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
         content = (hub.folder / name).read_bytes()
@@ -62,6 +64,7 @@ class Handler(BaseHTTPRequestHandler):
 class Hub:
     def __init__(self, folder, home):
         self.folder, self.cache, self.requests, self.faults, self.token = folder, home / "hub", [], [], None
+        self.lost = []
         self.servers = [ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2)]
         self.urls = [f"http://127.0.0.1:{server.server_port}" for server in self.servers]
         self.env = {"HF_ENDPOINT": self.urls[0] + "/", "HF_HOME": home, "PATH": "", "no_proxy": "127.0.0.1"}
@@ -141,6 +144,13 @@ def test_a_snapshot_is_completed_from_its_own_commit(hub, settings):
     run = train(settings | {"run.steps": 2}, env=hub.env)
     assert (run.final / "chat_template.jinja").read_text() == "{{ messages }}" and "cache lacks" not in run.stderr
     assert {place for _, place, *_ in hub.requests} == {COMMIT, "small"}
+
+
+def test_a_mirrors_bare_404_is_told_and_not_remembered(hub, settings):
+    hub.lost = ["chat_template.jinja"]
+    assert "lacks this model's chat_template.jinja" in train(settings, env=hub.env).stderr
+    hub.lost = []
+    assert (train(settings | {"run.steps": 2}, env=hub.env).final / "chat_template.jinja").exists()
 
 
 def test_what_cannot_be_fetched_is_refused_with_its_cause(hub, settings):

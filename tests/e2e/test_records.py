@@ -113,6 +113,9 @@ def test_conversations_with_tools_in_tables(settings, tmp_path):
 BAD_FILES = {
     "ragged.csv": ("prompt,completion\n\na,b\na,b,c\n", "ragged.csv:4: the row has 3 cells"),
     "open.csv": ('prompt,completion\na,"b\nc,d\n', "open.csv:2: a quote is opened and never closed"),
+    "unquoted.tsv": ('prompt\tcompletion\nTitle?\t"Jaws" is the film\n', "unquoted.tsv:2: a cell starts with a quote"),
+    "escaped.csv": ('text\n"He said \\"hi\\" ok"\n', "double each quote within it"),
+    "null.parquet": (parquet([*TABLE, {"prompt": "Q", "completion": None}]), 'its "completion" is null or missing'),
     "latin.csv": (b"prompt,completion\na,\xe9\n", "latin.csv:2: it is not valid UTF-8"),
     "twice.csv": ("text,text\na,b\n", 'two columns are named "text"'),
     "python.csv": ("messages\n\"[{'role': 'user'}]\"\n", "a list written as JSON"),
@@ -146,6 +149,7 @@ ROLES = {f"data.chat.{role}": {"prefix": role[0], "suffix": "."} for role in ("s
         ({"instruction": "Q", "context": "C", "response": "A", "category": "x"}, "uQ\n\nC.aA."),
         ({"system_prompt": "S", "question": "Q", "response": "A"}, "sS.uQ.aA."),
         ({"problem": "Q", "answer": 42}, "uQ.a42."),
+        ({"title": "T", "content": "Q", "summary": "A"}, "uQ.aA."),
         ({"frage": "Q", "antwort": "A"}, "uQ.aA."),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "uQ.aA."),
         ({"prompt": TURNS[:1], "chosen": TURNS[1:], "rejected": TURNS[:1]}, "uQ.aA."),
@@ -158,6 +162,24 @@ def test_the_error_has_the_line_that_reads_the_file(settings, tmp_path, record, 
     (line,) = re.findall(r"data\.columns = \{.*\}", refusal(settings))
     ((tokens, _),) = examples_in(rows_of(settings | {"data.columns": tomllib.loads(line)["data"]["columns"]}, 1))
     assert bytes(tokens).decode() == text
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"title": "T", "context": "C", "question": "Q", "answers": {"text": ["A"]}},
+        {"question": "Q", "subject": "S", "choices": ["A", "B"], "answer": 1},
+        {"What is 2+2?": "What is 3+3?", "Four": "Six"},
+    ],
+)
+def test_no_columns_are_guessed_that_would_train_the_wrong_text(settings, tmp_path, record):
+    assert "data.columns = " not in refusal(settings | {"data.train": [write(tmp_path / "a.jsonl", jsonl([record]))]})
+
+
+def test_a_part_of_an_answer_cannot_be_kept_out_of_training(settings, tmp_path):
+    answer = TURNS[1] | {"content": [{"type": "text", "text": "A", "train": False}]}
+    path = write(tmp_path / "a.jsonl", jsonl([{"messages": [TURNS[0], answer]}]))
+    assert "only whole turns can be" in refusal(settings | ROLES | {"data.train": [path]})
 
 
 def test_turns_as_pairs_and_as_one_printed_object(settings, tmp_path):

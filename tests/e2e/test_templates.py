@@ -156,6 +156,40 @@ def test_a_long_conversation_and_turns_that_are_not_trained(settings, name):
     assert trained == "".join(f"({at}){end}" for at in range(50) if at % 7 > 0)
 
 
+@pytest.mark.parametrize("trained_first", [True, False])
+def test_each_of_two_answers_in_a_row_has_its_own_mark(settings, trained_first):
+    answers = [said("assistant", "A") | {"train": trained_first}, said("assistant", "B") | {"train": not trained_first}]
+    _, [(_, trained)] = written(settings, format_named("marked"), [{"messages": [ONE[0], *answers]}])
+    assert trained == answers[not trained_first]["content"] + "<|end|>\n"
+
+
+def calling(arguments):
+    return [ONE[0], ONE[1] | {"content": "", "tool_calls": [{"name": "tide", "arguments": arguments}]}]
+
+
+def test_arguments_in_json_get_a_templates_own_syntax_and_any_json_is_a_result(settings):
+    own = "c.function.arguments if c.function.arguments is string else c.function.arguments | join('+')"
+    template = format_named("plain").replace("c.function.arguments | tojson", own)
+    books = [{"type": "book", "title": "X"}]
+    records = [
+        {"messages": [*calling(arguments), {"role": "tool", "content": books}]}
+        for arguments in ('{"a": 1, "b": 2}', "")
+    ]
+    _, found = written(settings, template, records)
+    assert sorted(trained for _, trained in found) == [
+        "<|call|>tide<|called|><|end|>",
+        "<|call|>tidea+b<|called|><|end|>",
+    ]
+    assert json.dumps(books) in found[0][0]
+
+
+def test_a_system_turn_that_only_a_prompt_has_is_trained_by_splitting(settings):
+    template = format_named("plain").replace("messages", "messages if m.role != 'system' or add_generation_prompt")
+    written(settings, template, [{"messages": [said("system", "A"), *ONE]}])
+    assert any("system turns" in notice and "split_turns" in notice for notice in dry_run(settings)["notices"])
+    assert dry_run(settings | {"data.split_turns": True})["notices"] == []
+
+
 @pytest.mark.parametrize("name", ["three ends", "opens thoughts"])
 def test_split_turns_trains_each_answer_after_the_prompt_that_is_served(settings, name):
     turns = [*CALLING, result("ASK3", 1), *TWO[1:]]
@@ -164,7 +198,8 @@ def test_split_turns_trains_each_answer_after_the_prompt_that_is_served(settings
         assert text == theirs.apply_chat_template(turns[:at], add_generation_prompt=True, tokenize=False) + trained
     ends = ["<|wait|>", "<|done|>", "<|done|>"] if name == "three ends" else ["<|end|>"] * 3
     assert [trained[trained.rindex("<") :] for _, trained in found] == ends
-    assert dry_run(settings | {"data.split_turns": True})["notices"] == []
+    notices = dry_run(settings | {"data.split_turns": True})["notices"]
+    assert ["never closes it" in notice for notice in notices] == [True] * (name == "opens thoughts")
     assert "data.split_turns" in dry_run(settings)["notices"][0]
 
 
@@ -178,6 +213,24 @@ def test_split_turns_trains_each_answer_after_the_prompt_that_is_served(settings
         ),
         (format_named("plain"), [ONE[0], CALLING[1] | {"content": None}], 'a null "content" as None'),
         (format_named("plain"), [ONE[0] | {"name": "Ann"}, ONE[1]], '"name" of a turn (in 1 of 1 record)'),
+        (
+            format_named("plain"),
+            [ONE[0], ONE[1] | {"content": [{"type": "text", "text": "A", "url": "u"}]}],
+            "of a part",
+        ),
+        (format_named("plain"), [ONE[0], ONE[1] | {"content": ""}], "an answer is empty"),
+        (format_named("plain"), calling("{'a': 1"), "arguments are not JSON"),
+        (
+            format_named("plain").replace("{{ m.content }}", "<think></think>{{ m.content }}"),
+            [ONE[0], said("assistant", "<think>R</think>A")],
+            "<think> twice",
+        ),
+        (
+            format_named("plain").replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}")
+            + "{{ messages[1].content if messages[2:] and messages[1].tool_calls }}",
+            [ONE[0], CALLING[1] | {"content": "Let me look."}, result("Fog.", 1)],
+            "words after a later turn",
+        ),
         (format_named("no calls"), [*CALLING, *TWO[2:]], 'does not write "tool_calls"'),
         (
             format_named("plain").replace("messages", "messages if m.role != 'system'"),

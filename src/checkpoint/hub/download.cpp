@@ -75,6 +75,8 @@ void Download::fail_on(const HttpReply& reply) const {
                    settings_.endpoint, reply.status, access);
 }
 
+fs::path Download::absence_of(const std::string& name) const { return repository_ / ".no_exist" / commit_ / name; }
+
 /// A redirect within the hub is to a model's new name, and is followed. One to another host is to the file's bytes.
 std::optional<Download::Remote> Download::ask_about(const std::string& name) {
   Remote remote{
@@ -94,7 +96,13 @@ std::optional<Download::Remote> Download::ask_about(const std::string& name) {
     }
   }
   const std::string code = header_of(reply, {"x-error-code"});
-  if (reply.status == 404 && !commit_.empty() && (code.empty() || code == "EntryNotFound")) return std::nullopt;
+  if (reply.status == 404 && !commit_.empty() && (code.empty() || code == "EntryNotFound")) {
+    // A mirror's bare 404 may pass, so only the hub's own word is kept.
+    if (code.empty()) return std::nullopt;
+    make_folders(absence_of(name).parent_path());
+    write_durably(absence_of(name), "");
+    return std::nullopt;
+  }
   if (reply.status == 404 && code == "EntryNotFound") throw InputError("the model on the hub has no {}", name);
   if (!reply.failure.empty() || reply.status >= 400) fail_on(reply);
 
@@ -153,14 +161,10 @@ void Download::receive(const std::string& name, const Remote& remote, const fs::
 
 bool Download::fetch(const std::string& name) {
   const bool finds_commit = commit_.empty();
-  const auto absence = [&] { return repository_ / ".no_exist" / commit_ / name; };
-  if (!finds_commit && (fs::exists(snapshot() / name) || is_present(absence()))) return fs::exists(snapshot() / name);
+  if (!finds_commit && (fs::exists(snapshot() / name) || is_present(absence_of(name))))
+    return fs::exists(snapshot() / name);
   const std::optional<Remote> remote = ask_about(name);
-  if (!remote) {
-    make_folders(absence().parent_path());
-    write_durably(absence(), "");
-    return false;
-  }
+  if (!remote) return false;
   const fs::path blob = repository_ / "blobs" / remote->etag;
   const fs::path link = snapshot() / name;
   const fs::path lock_path = settings_.cache / ".locks" / repository_.filename() / (remote->etag + ".lock");

@@ -26,6 +26,7 @@ class Download {
     std::int64_t size_bytes = -1;  ///< If the hub says.
   };
 
+  [[nodiscard]] fs::path absence_of(const std::string& name) const;
   std::optional<Remote> ask_about(const std::string& name);
   void receive(const std::string& name, const Remote& remote, const fs::path& blob);
   [[noreturn]] void fail_on(const HttpReply& reply) const;

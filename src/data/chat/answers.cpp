@@ -47,6 +47,7 @@ struct Placed : Answer {
   std::size_t frame_begin = 0;
   bool follows_prompt = true;  ///< Whether all text before it is the prompt that a server gives.
   bool is_written = true;      ///< False if the turn says something, and the template writes none of it.
+  bool is_trained = false;
 };
 
 /// Finds a rendering's answers, in order.
@@ -68,6 +69,7 @@ class AnswerFinder {
     const std::size_t words_begin = std::max(done_, first < quotes.size() ? quotes[first].begin : text.size());
     Placed placed{.frame_begin = std::max(done_, first > 0 ? quotes[first - 1].end : 0)};
     placed.is_written = first_quotes_[turn] != nowhere || (count_letters(answer.text()) == 0 && answer.calls.empty());
+    placed.is_trained = placed.is_written && answer.trained;
     placed.follows_prompt = !prompt || text.starts_with(prompt->bytes);
     if (prompt && placed.follows_prompt) {
       placed.begin = std::max(done_, prompt->bytes.size());
@@ -136,18 +138,40 @@ class AnswerFinder {
   std::size_t done_ = 0;
 };
 
-/// The origins of which the template has written less than all.
-std::vector<const Origin*> dropped_origins(const Rendering& rendering) {
-  std::vector<std::int64_t> letters(rendering.input.origins.size());
-  for (const Quote& quote : rendering.text.quotes) {
-    letters[quote.source] +=
-        count_letters(std::string_view(rendering.text.bytes).substr(quote.begin, quote.end - quote.begin));
+/// The answer that a {% generation %} mark is about: one that it overlaps, or else the one in whose frame it ends.
+const Placed* owner_of(Stretch mark, std::span<const Placed> answers) {
+  const Placed* unwritten = nullptr;
+  auto next = std::ranges::upper_bound(answers, mark.begin, {}, &Placed::end);
+  for (; next != answers.end() && next->begin < mark.end; ++next) {
+    if (next->is_written) return &*next;
+    unwritten = &*next;
+  }
+  if (unwritten != nullptr) return unwritten;
+  next = std::ranges::lower_bound(answers, mark.end, {}, &Placed::frame_begin);
+  return next == answers.begin() ? nullptr : &*(next - 1);
+}
+
+/// The origins of `input` of which `text` has less than all, in order.
+std::vector<const Origin*> dropped_origins(const TemplateInput& input, const Text& text) {
+  std::vector<std::int64_t> letters(input.origins.size());
+  for (const Quote& quote : text.quotes) {
+    letters[quote.source] += count_letters(std::string_view(text.bytes).substr(quote.begin, quote.end - quote.begin));
   }
   std::vector<const Origin*> dropped;
   for (std::size_t i = 0; i < letters.size(); ++i) {
-    if (letters[i] < rendering.input.origins[i].least_letters) dropped.push_back(&rendering.input.origins[i]);
+    if (letters[i] < input.origins[i].least_letters) dropped.push_back(&input.origins[i]);
   }
   return dropped;
+}
+
+/// `turn` is an answer with the template's text before it. A lone </think> is how some templates turn thinking off.
+void note_odd_thoughts(std::string_view turn, Findings& findings) {
+  const auto count = [&](std::string_view tag) {
+    int found = 0;
+    for (std::size_t at = turn.find(tag); at != nowhere; at = turn.find(tag, at + 1)) ++found;
+    return found;
+  };
+  if (count("</think>") > 1 || count("<think>") > count("</think>")) findings.note(Finding::odd_thoughts);
 }
 
 /// `splitting_helps` says that the text would not be lost in an example of its own.
@@ -157,9 +181,9 @@ void note_loss(const Origin& origin, const Conversation& conversation, bool spli
   } else if (origin.part == Part::tool) {
     findings.note(Finding::dropped_text, "\"tools\"");
   } else if (const Turn& turn = conversation.turns[origin.turn]; origin.part == Part::content) {
-    findings.note(splitting_helps ? Finding::dropped_from_answer : Finding::dropped_text,
-                  turn.is_answer() ? "some text of answers, such as reasoning in <think>"
-                                   : "all text of " + turn.role + " turns");
+    findings.note(
+        splitting_helps ? Finding::dropped_from_answer : Finding::dropped_text,
+        turn.is_answer() ? "some text of answers, such as reasoning in <think>" : "text of " + turn.role + " turns");
   } else if (origin.part == Part::reasoning) {
     findings.note(splitting_helps ? Finding::dropped_from_answer : Finding::dropped_text,
                   "the reasoning in " + excerpt(turn.reasoning_key));
@@ -206,29 +230,41 @@ ExampleText write_whole(const ChatTemplate& format, const Conversation& conversa
   Rendering whole = format.render(conversation, false);
   AnswerFinder finder(format.framing(), conversation, whole);
   ExampleText example;
-  std::vector<std::pair<std::size_t, bool>> owners{{0, true}};  // From where on marks are of a trained answer, or not.
+  std::vector<Placed> answers;
+  std::vector<std::size_t> ends(turns.size(), nowhere);  // Of the trained answers.
+  std::optional<Text> prompt;
   for (std::size_t i = 0; i < turns.size(); ++i) {
     if (!turns[i].is_answer()) continue;
     const bool prompts = turns[i].trained && (example.answers.size() < most_prompts || i + 1 == turns.size());
-    const Placed placed = finder.place(i, prompts ? format.prompt_for(whole, i) : std::nullopt);
-    owners.emplace_back(placed.frame_begin, turns[i].trained && placed.is_written);
-    if (!owners.back().second) continue;
+    prompt = prompts ? format.prompt_for(whole, i) : std::nullopt;
+    const Placed& placed = answers.emplace_back(finder.place(i, prompt));
+    if (!placed.is_trained) continue;
     if (!placed.follows_prompt) findings.note(Finding::prompt_differs);
     note_written_null(turns[i], whole, placed, findings);
+    note_odd_thoughts(std::string_view(whole.text.bytes).substr(0, placed.end).substr(placed.frame_begin), findings);
     example.answers.push_back(placed);
+    ends[i] = placed.end;
   }
   if (!whole.text.generated.empty()) {
     std::ranges::copy_if(whole.text.generated, std::back_inserter(example.generated.emplace()), [&](Stretch mark) {
-      return mark.end > mark.begin && (std::ranges::lower_bound(owners, std::pair(mark.end, false)) - 1)->second;
+      const Placed* owner = owner_of(mark, answers);
+      return mark.end > mark.begin && (owner == nullptr || owner->is_trained);
     });
+  } else if (std::ranges::any_of(whole.text.quotes, [&](const Quote& quote) {
+               const Origin& origin = whole.origin_of(quote);
+               return origin.part == Part::content && quote.begin >= ends[origin.turn];
+             })) {
+    findings.note(Finding::moved_words);
   }
   note_renaming(conversation, whole, findings);
-  for (const Origin* origin : dropped_origins(whole)) {
+  const std::vector<const Origin*> not_served = dropped_origins(whole.input, prompt.value_or(Text{}));
+  for (const Origin* origin : dropped_origins(whole.input, whole.text)) {
     const Turn* turn = origin->turn < 0 ? nullptr : &turns[origin->turn];
     const bool of_answer = turn != nullptr && turn->is_answer();
     if (of_answer && !turn->trained && (origin->part == Part::content || origin->part == Part::reasoning)) continue;
-    const bool helps = origin->part == Part::content || (format.writes_reasoning() && turn != &turns.back());
-    note_loss(*origin, conversation, of_answer && helps, findings);
+    const bool helps = of_answer ? origin->part == Part::content || (format.writes_reasoning() && turn != &turns.back())
+                                 : !std::ranges::binary_search(not_served, origin);
+    note_loss(*origin, conversation, helps, findings);
   }
   example.plain = quoted_stretches(whole.text);
   example.text = std::move(whole.text.bytes);
@@ -250,24 +286,30 @@ ExampleText write_last_answer(const ChatTemplate& format, const Conversation& co
 
   Text answer = whole.text.part(placed);
   bool restored = false;
-  for (const Origin* origin : dropped_origins(whole)) {
-    const bool of_last = std::cmp_equal(origin->turn, last);
-    if (of_last && origin->part == Part::content && turn.calls.empty() && !answer.quotes.empty()) {
+  for (const Origin* origin : dropped_origins(whole.input, whole.text)) {
+    if (std::cmp_not_equal(origin->turn, last)) continue;
+    if (origin->part == Part::content && turn.calls.empty() && !answer.quotes.empty()) {
       // Some templates never write thoughts, since they are made for history. The model is to write them all the same.
       const Text closing = answer.part({answer.quotes.back().end, answer.bytes.size()});
       answer = {std::string(turn.text()), {{{0, turn.text().size()}, answer.quotes.back().source}}};
       answer.append(closing);
       restored = true;
-    } else if (origin->turn < 0 || of_last || !conversation.turns[origin->turn].is_answer()) {
+    } else {
       note_loss(*origin, conversation, false, findings);
     }
   }
   Text text = prompt.value_or(whole.text.part({0, placed.begin}));
+  for (const Origin* origin : dropped_origins(whole.input, text)) {
+    if (origin->turn < 0 || !conversation.turns[origin->turn].is_answer())
+      note_loss(*origin, conversation, false, findings);
+  }
+  const std::size_t frame_begin = text.quotes.empty() ? text.bytes.size() : text.quotes.back().end;
   if (restored || !placed.follows_prompt)
     answer = answer.part({repeated_opening(text.bytes, answer.bytes), answer.bytes.size()});
   const std::size_t begin = text.bytes.size();
   text.generated.clear();
   text.append(answer);
+  note_odd_thoughts(std::string_view(text.bytes).substr(frame_begin), findings);
   ExampleText example{.text = text.bytes, .plain = quoted_stretches(text), .keeps_prompt = true};
   if (placed.is_written) example.answers.push_back({{begin, text.bytes.size()}, placed.stops});
   if (placed.is_written && !restored && !text.generated.empty()) example.generated = text.generated;

@@ -106,7 +106,7 @@ Text ChatTemplate::run(const TemplateInput& input, std::size_t turns, bool for_p
 }
 
 Rendering ChatTemplate::render(const Conversation& conversation, bool for_prompt) const {
-  std::exception_ptr first_failure;
+  std::exception_ptr failure;
   for (const Mending mending : {Mending::none, Mending::filled_in, Mending::argument_texts}) {
     Rendering rendering{make_template_input(conversation, habits_, mending, source_.text)};
     try {
@@ -115,10 +115,11 @@ Rendering ChatTemplate::render(const Conversation& conversation, bool for_prompt
     } catch (const Unsupported&) {
       throw;
     } catch (const InputError&) {
-      if (!first_failure) first_failure = std::current_exception();
+      // The last mending is a guess, on which most templates fail for a reason of its own making.
+      if (mending != Mending::argument_texts) failure = std::current_exception();
     }
   }
-  std::rethrow_exception(first_failure);
+  std::rethrow_exception(failure);
 }
 
 std::optional<Text> ChatTemplate::prompt_for(const Rendering& whole, std::size_t turn) const {
@@ -163,8 +164,15 @@ void ChatTemplate::learn_habits() {
   // The odd spacing tells text that was kept from text that was parsed.
   constexpr std::string_view arguments = R"({"where" :"there"})";
   habits_.writes_argument_text = true;
-  const bool kept = writes(try_turns({question(), call(text_value(std::string(arguments)))}), arguments);
-  habits_.writes_argument_text = kept;
+  const std::optional<Rendering> of_text = try_turns({question(), call(text_value(std::string(arguments)))});
+  const std::optional<Rendering> of_object = try_turns({question(), call(from_json(arguments, ""))});
+  // A template that has a syntax of its own for arguments, and lets text through all the same, needs the object.
+  const auto bare = [](std::string text) {
+    std::erase_if(text, [](char letter) { return letter == '"' || letter == '\'' || trimmed({&letter, 1}).empty(); });
+    return text;
+  };
+  habits_.writes_argument_text =
+      of_text && writes(of_text, arguments) && (!of_object || bare(of_object->text.bytes) == bare(of_text->text.bytes));
 }
 
 /// An answer's closing is what follows it both when it is the last turn and when `next` comes after it.

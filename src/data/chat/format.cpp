@@ -125,7 +125,12 @@ std::vector<ExampleText> ChatFormat::write(const Conversation& conversation, boo
     } catch (const jinja::Unsupported& error) {
       throw InputError("{}; {}", error.what(), other_formats);
     } catch (const InputError& error) {
-      throw InputError("{}; mend or remove the line, or set data.chat_template to another template", error.what());
+      const bool is_part = turns.turns.size() < conversation.turns.size();
+      throw InputError("{}; {}", error.what(),
+                       is_part ? fmt::format("data.split_turns gives it the turns up to number {} alone, so mark that "
+                                             "answer with \"train\": false, or remove the line",
+                                             turns.turns.size())
+                               : "mend or remove the line, or set data.chat_template to another template");
     }
   };
   Conversation so_far{.tools = conversation.tools, .variables = conversation.variables};

@@ -28,7 +28,7 @@ std::int64_t letters_to_keep(std::string_view text, std::string_view source) {
 
 Value parsed_or_kept(const Value& text) {
   try {
-    return from_json(text.text->bytes.empty() ? "{}" : text.text->bytes, "");
+    return from_json(text.text->bytes, "");
   } catch (const InputError&) {
     return text;
   }

@@ -19,7 +19,8 @@ constexpr std::int64_t heaviest_value = longest_text_bytes / bytes_per_weight;
 /// Nothing may hold a namespace, the one thing that changes, so no value can come to hold itself.
 void nest(Value& outer, const Value& inner) {
   outer.depth = std::max(outer.depth, inner.depth + 1);
-  if (inner.is(Kind::space) || outer.depth > nesting_limit + 8) unsupported("so deeply nested a value");
+  if (inner.is(Kind::space)) unsupported("a namespace inside another value");
+  if (outer.depth > nesting_limit + 8) unsupported("so deeply nested a value");
   // Values share their parts, so a few steps can make one that would take for ever to compare.
   outer.weight += inner.weight + 1;
   if (outer.weight > heaviest_value) unsupported("so large a value");

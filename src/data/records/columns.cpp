@@ -26,6 +26,7 @@ struct Survey {
   Names turn_lists;
   Names id_lists;
   Names record_lists;
+  bool has_structures = false;  ///< Such as a question's choices, without which its answer may mean nothing.
 };
 
 bool is_turn(const Value& item) {
@@ -49,6 +50,7 @@ Survey survey(const Value& object) {
     const std::string plain = lower_case(name);
     const bool numbers_rows = plain.empty() || plain == "id" || plain == "uuid" || plain == "index" || plain == "idx" ||
                               plain.ends_with("_id") || plain.starts_with("unnamed");
+    found.has_structures |= value.items || value.fields;
     if (is_turn(first)) {
       found.turn_lists.push_back(name);
     } else if (first.is(Value::Kind::integer)) {
@@ -79,12 +81,22 @@ std::string take_first(Names& fields) {
   return fields.empty() ? "" : take(fields, {lower_case(fields.front())});
 }
 
+/// Takes the first of `fields` if they are the `wanted` ones and no more. A table without a header has sentences for
+/// names.
+std::string take_remaining(Names& fields, std::size_t wanted) {
+  for (const char* aside : {"rejected", "title", "subject", "topic", "category", "source", "url"})
+    take(fields, {aside});
+  const bool are_names =
+      std::ranges::none_of(fields, [](const std::string& name) { return name.find_first_of("?!.,") < name.size(); });
+  return fields.size() == wanted && are_names ? take_first(fields) : "";
+}
+
 Columns guess_from_texts(Survey found, bool chats) {
   const std::string system = take(found.texts, {"system", "system_prompt", "system_message"});
   std::string answer =
       take(found.texts, {"output", "completion", "response", "answer", "solution", "chosen", "target", "targets",
                          "reply", "assistant", "generated_solution", "summary", "highlights", "a"});
-  if (answer.empty()) answer = take(found.wholes, {"answer", "output", "target"});
+  if (answer.empty() && !found.has_structures) answer = take(found.wholes, {"answer", "output", "target"});
   std::string question = take(
       found.texts, {"instruction", "prompt", "question", "query", "problem", "input", "inputs", "user", "human", "q"});
   const std::string context = take(found.texts, {"input", "context", "passage"});
@@ -93,8 +105,8 @@ Columns guess_from_texts(Survey found, bool chats) {
         take(found.texts, {"text", "content", "body", "document", "article", "story", "code", "sentence"});
     if (!text.empty() || found.texts.size() == 1) return {{"text", text.empty() ? found.texts.front() : text}};
   }
-  if (question.empty()) question = context.empty() ? take_first(found.texts) : context;
-  if (answer.empty()) answer = take_first(found.texts);
+  if (question.empty()) question = context.empty() ? take_remaining(found.texts, answer.empty() ? 2 : 1) : context;
+  if (answer.empty() && !found.has_structures) answer = take_remaining(found.texts, 1);
   if (question.empty() || answer.empty()) return {};
   const bool has_context = !context.empty() && context != question;
   const bool is_joined = lower_case(question) == "prompt" && lower_case(answer) == "completion";
@@ -135,6 +147,10 @@ std::string explain_shape(std::string_view where, const Value& object, const Col
     if (ours != "role" && ours != "content" && object[theirs].is_missing()) {
       text += fmt::format(", and it lacks the {} that data.columns.{} names", excerpt(theirs), ours);
     }
+  }
+  for (const auto& [question, answer] : {std::pair("instruction", "output"), std::pair("prompt", "completion")}) {
+    if (object[question].text && found.texts.size() == 1 && !given.contains(answer))
+      text += fmt::format(", since its \"{}\" is null or missing", answer);
   }
   if (object["role"].text && !object["content"].is_missing()) {
     return text + R"(; that is one turn, so put each conversation's turns in a record: {"messages": [...]})";

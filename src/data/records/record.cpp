@@ -185,6 +185,15 @@ bool must_be_left_out(FieldReader& fields, const ShapeFields& shape) {
   return is_rejected && leave_out(Finding::bad_answer, "\"rejected\"");
 }
 
+bool has_empty_answer(const Record& record) {
+  if (const auto* completion = std::get_if<Completion>(&record)) return completion->answer.empty();
+  const auto* instruction = std::get_if<Instruction>(&record);
+  const auto* conversation = instruction != nullptr ? &instruction->conversation : std::get_if<Conversation>(&record);
+  return conversation != nullptr && std::ranges::any_of(conversation->turns, [](const Turn& turn) {
+           return turn.is_answer() && turn.trained && turn.text().empty() && turn.calls.empty();
+         });
+}
+
 Record read_shape(FieldReader& fields, const ShapeFields& shape) {
   if (shape.shape == Shape::document) return Document{fields.take_text("text")};
   if (shape.shape == Shape::completion) return read_completion(fields);
@@ -233,6 +242,7 @@ Record read_record(const Value& object, const DataConfig& data, FileKind kind, s
   try {
     if (shape.shape != Shape::document && must_be_left_out(fields, shape)) return LeftOut{};
     Record record = read_shape(fields, shape);
+    if (has_empty_answer(record)) findings.note(Finding::empty_answer);
     for (const jinja::Field& field : fields.rest()) findings.note(Finding::unused_field, excerpt(field.name()));
     return record;
   } catch (const InputError& error) {

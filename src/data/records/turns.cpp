@@ -54,34 +54,53 @@ std::string role_named(const std::string& name) {
       excerpt(name));
 }
 
+bool is_text_type(std::string_view type) { return type == "text" || type == "input_text" || type == "output_text"; }
+
 /// Text parts are joined. Some data sets give an answer's thoughts as a part too.
-Value join_parts(const std::vector<Value>& parts, Turn& turn) {
+Value join_parts(const std::vector<Value>& parts, const FieldReader& fields, Turn& turn) {
   std::string joined;
   for (const Value& part : parts) {
-    const std::string type = part.text ? "text" : to_text(part["type"]).bytes;
+    if (part.text) {
+      joined += part.text->bytes;
+      continue;
+    }
+    const std::string type = to_text(part["type"]).bytes;
     const bool thinks = type == "thinking" || type == "reasoning";
-    const Value& words = part.text ? part : part[thinks && !part[type].is_missing() ? std::string_view(type) : "text"];
-    if ((!thinks && type != "text" && type != "input_text" && type != "output_text") || !words.text) {
+    const std::string key = thinks && !part[type].is_missing() ? type : "text";
+    if ((!thinks && !is_text_type(type)) || !part[key].text) {
       throw InputError("content of type {} is not supported, only text; remove it", excerpt(type));
     }
-    (thinks ? turn.reasoning : joined) += words.text->bytes;
+    (thinks ? turn.reasoning : joined) += part[key].text->bytes;
     if (thinks) turn.reasoning_key = type;
+    for (const jinja::Field& field : FieldReader(part, fields.data(), fields.findings(), true).rest()) {
+      const auto* mark = std::ranges::find(marks, field.name(), &std::pair<std::string_view, bool>::first);
+      if (mark != marks.end() && turn.is_answer() && as_mark(field.value) == mark->second) {
+        throw InputError(
+            "{} keeps a part of an answer out of training, and only whole turns can be; mark the turn, "
+            "or list the field in data.ignore_fields",
+            excerpt(field.name()));
+      }
+      if (field.name() != "type" && field.name() != key)
+        fields.findings().note(Finding::unused_field, excerpt(field.name()) + " of a part");
+    }
   }
   return jinja::text_value(std::move(joined));
 }
 
+/// A tool's result may be any JSON, so a list is taken for parts only if they are of the kinds that messages have.
 Value content_of(FieldReader& fields, std::string_view key, Turn& turn) {
   const Value& content = fields.peek(key);
   const bool has_parts = content.items && std::ranges::all_of(*content.items, [](const Value& part) {
-                           return !part["type"].is_missing();
+                           const std::string type = to_text(part["type"]).bytes;
+                           return (is_text_type(type) && part["text"].text) || type.starts_with("image");
                          });
   if (turn.role == "tool" && !content.text && !content.is_missing() && !(has_parts && is_true(content))) {
     return text_value(to_json(fields.take(key)));
   }
-  return content.items ? join_parts(*fields.take(key).items, turn) : jinja::text_value(fields.take_text(key));
+  return content.items ? join_parts(*fields.take(key).items, fields, turn) : jinja::text_value(fields.take_text(key));
 }
 
-void append_calls(const Value& given, std::vector<ToolCall>& calls) {
+void append_calls(const Value& given, std::vector<ToolCall>& calls, Findings& findings) {
   const Value all = unpacked(given);
   for (const Value& item : all.items ? *all.items : std::vector{all}) {
     const Value call = unpacked(item);
@@ -97,7 +116,10 @@ void append_calls(const Value& given, std::vector<ToolCall>& calls) {
     for (const jinja::Field& field : *function.fields) {
       if (field.name() == "name" || field.name() == "arguments") made.function.push_back(field);
     }
-    if (function["arguments"].is_missing()) put(made.function, "arguments", function["parameters"]);
+    Value arguments = function[function["arguments"].is_missing() ? "parameters" : "arguments"];
+    if (arguments.text && !is_true(arguments)) arguments = jinja::text_value("{}");
+    if (unpacked(arguments).text) findings.note(Finding::broken_arguments);
+    put(made.function, "arguments", arguments);
   }
 }
 
@@ -163,12 +185,12 @@ void append_turn(const Value& object, const FieldReader& record, std::vector<Tur
       fields.first_of({*speaker == "from" ? "value" : "content", "content", "value", "text"}).value_or("content");
   const bool only_calls = turn.role == calling_role;
   if (only_calls) {
-    append_calls(fields.take(key), turn.calls);
+    append_calls(fields.take(key), turn.calls, fields.findings());
     turn.role = "assistant";
     turn.content = jinja::text_value("");
   }
   for (const std::string_view name : {"tool_calls", "function_call"}) {
-    if (holds_something(fields.peek(name))) append_calls(fields.take(name), turn.calls);
+    if (holds_something(fields.peek(name))) append_calls(fields.take(name), turn.calls, fields.findings());
   }
   if (!turn.calls.empty() && !turn.is_answer())
     throw InputError("a {} turn has tool calls; only the assistant may", turn.role);

@@ -99,7 +99,7 @@ class DelimitedReader final : public RecordReader {
       const arrow::Status status = at_end ? parser.Parse(std::string(shown) + '\n', &used) : parser.Parse(shown, &used);
       // It fails if it is not shown a whole row. One that ends with the text may end between a CR and its LF.
       if (status.ok() && (used < shown.size() || at_end)) {
-        take_cells(parser);
+        take_cells(parser, shown.substr(0, used));
         window_.drop(std::min<std::size_t>(used, shown.size()));
         shown_bytes_ = (2 * std::size_t{used}) + least_shown_bytes;
         return true;
@@ -116,10 +116,18 @@ class DelimitedReader final : public RecordReader {
     }
   }
 
-  void take_cells(const arrow::csv::BlockParser& parser) {
+  void take_cells(const arrow::csv::BlockParser& parser, std::string_view row) {
     cells_.clear();
-    std::ignore = parser.VisitLastRow([&](const std::uint8_t* bytes, std::uint32_t size, bool /*quoted*/) {
-      cells_.emplace_back(reinterpret_cast<const char*>(bytes), size);
+    std::ignore = parser.VisitLastRow([&](const std::uint8_t* bytes, std::uint32_t size, bool quoted) {
+      const std::string& cell = cells_.emplace_back(reinterpret_cast<const char*>(bytes), size);
+      // The parser lets a cell go on after its closing quote, and drops the quotes.
+      const std::string written = quoted ? '"' + replace_all(cell, "\"", "\"\"") + '"' : cell;
+      if (!row.starts_with(written)) {
+        fail(
+            "a cell starts with a quote and goes on after the next one; put quotes around the whole cell and double "
+            "each quote within it, as spreadsheets do, or save the data as JSON Lines");
+      }
+      row.remove_prefix(std::min(row.size(), written.size() + 1));
       return arrow::Status::OK();
     });
     if (std::ranges::any_of(cells_, [](const std::string& cell) { return valid_utf8_length(cell) < cell.size(); })) {
