@@ -21,6 +21,19 @@ Rig overflow_on(int faulty_rank, std::int64_t step) {
 
 double relative_error(double value, double expected) { return std::abs(value - expected) / expected; }
 
+/// How far the least exact tensor's update is from the expected one, as a share of that.
+double worst_update_error(const Outcome& ours, const Outcome& expected) {
+  double worst = 0;
+  for (const auto& [name, wanted] : expected.end) {
+    std::vector<float> reached = expected.start.at(name);
+    for (std::size_t i = 0; i < reached.size(); ++i) reached[i] += ours.end.at(name).at(i) - ours.start.at(name).at(i);
+    const double error = distance(reached, wanted) / distance(wanted, expected.start.at(name));
+    if (std::isnan(error)) return error;
+    worst = std::max(worst, error);
+  }
+  return worst;
+}
+
 }  // namespace
 
 TEST_CASE("when one rank of one stage overflows in fp16, all skip the step and lower the scale") {
@@ -84,6 +97,7 @@ TEST_CASE("16-bit training follows fp32 under every ZeRO stage, gradient dtype a
           CHECK(relative_error(outcome.steps()[step].verdict.loss, exact.steps()[step].verdict.loss) < 0.01);
           CHECK(relative_error(outcome.steps()[step].verdict.grad_norm, exact.steps()[step].verdict.grad_norm) < 0.05);
         }
+        CHECK(worst_update_error(outcome, exact) < 0.1);
       }
     }
   }

@@ -1,12 +1,11 @@
 #include <catch2/catch_test_macros.hpp>
-#include <numeric>
 
 #include "tests/plan/inspect.hpp"
 
 using namespace zt;
 using namespace zt::synthetic;
 
-TEST_CASE("2,000 random jobs of up to 64 ranks pass the verifier, and their predictions add up") {
+TEST_CASE("2,000 random jobs of up to 64 ranks pass the verifier, and their predictions hold what the model needs") {
   int most_ranks = 0;
   for (std::uint64_t seed = 0; seed < 2000; ++seed) {
     INFO("seed " << seed);
@@ -15,9 +14,32 @@ TEST_CASE("2,000 random jobs of up to 64 ranks pass the verifier, and their pred
     REQUIRE_NOTHROW(plan = verified_plan(job.config, job.model, job.world_size));
     const Prediction prediction = predict(plan, job.config, job.model, false);
     REQUIRE(std::ssize(prediction.ranks) == job.world_size);
-    const RankPrediction& last = prediction.ranks.back();
-    REQUIRE(std::reduce(last.peak_by_purpose.begin(), last.peak_by_purpose.end()) == last.peak_tensor_bytes);
     most_ranks = std::max(most_ranks, job.world_size);
+
+    // What follows is reckoned from the model and the config, and reads no layout or buffer.
+    const OptimizerConfig& optimizer = job.config.optimizer;
+    const int moments = optimizer.type == OptimizerType::adamw ? 2 : static_cast<int>(optimizer.momentum > 0);
+    std::int64_t weights = 0;
+    std::int64_t trained = 0;
+    for (const Parameter& parameter : job.model.parameters) {
+      weights += parameter.elements();
+      trained += parameter.trainable ? parameter.elements() : 0;
+    }
+    RankPrediction all;
+    for (const RankPrediction& rank : prediction.ranks) {
+      all.host_bytes += rank.host_bytes;
+      all.bytes_sent_per_step += rank.bytes_sent_per_step;
+      for (const Purpose purpose : {Purpose::parameters, Purpose::optimizer})
+        all.peak_by_purpose[purpose] += rank.peak_by_purpose[purpose];
+    }
+    const std::int64_t width = size_of(job.model.dtype);
+    const int replicas = plan.mesh.replicas;
+    const auto copies_below = [&](int stage) { return job.config.zero.stage < stage ? replicas : 1; };
+    REQUIRE(all.host_bytes == (trained * 4 * (1 + moments)) + ((weights - trained) * width));
+    REQUIRE(all.peak_by_purpose[Purpose::parameters] >= weights * width * copies_below(3));
+    REQUIRE(all.peak_by_purpose[Purpose::optimizer] >= trained * 4 * moments * copies_below(1));
+    // Each replica but its owner sends an element's gradient and is sent its weight, in 2 bytes or more.
+    REQUIRE(all.bytes_sent_per_step >= trained * 4 * (replicas - 1));
   }
   CHECK(most_ranks == 64);
 }

@@ -46,6 +46,7 @@ class InputMaker {
     }
     turn_ = -1;
     std::vector<Value> tools;
+    tools.reserve(conversation.tools.size());
     for (const Value& tool : conversation.tools) {
       tools.push_back(marked(mending_ == Mending::none ? tool : wrapped_tool(tool), Part::tool));
     }
@@ -135,6 +136,7 @@ class InputMaker {
     }
     if (turn.is_answer()) answered_ = unanswered_.size();
     std::vector<Value> calls;
+    calls.reserve(turn.calls.size());
     for (const ToolCall& call : turn.calls) calls.push_back(call_of(call));
     if (!calls.empty()) put(message, "tool_calls", list(std::move(calls)));
     for (const Field& field : turn.others) {

@@ -22,7 +22,7 @@ using Flavour = Value::Flavour;
 
 constexpr std::size_t longest_range = 100'000;  ///< The sandbox's own limit.
 
-Value or_else(const Value& value, Value otherwise) { return value.is(Kind::undefined) ? std::move(otherwise) : value; }
+Value or_else(const Value& value, const Value& otherwise) { return value.is(Kind::undefined) ? otherwise : value; }
 
 /// What a filter's `attribute` names in an item: "function.name".
 Value attribute_of(Value item, const Value& path) {
@@ -71,7 +71,8 @@ Value mapped(std::vector<Value> items, const Arguments& arguments) {
     item = arguments.listed.empty()
                ? or_else(attribute_of(item, arguments.at(0, "attribute")), arguments.at(0, "default"))
                : apply_filter(text_in(arguments.at(0)).bytes, item, rest);
-    if ((weight += item.weight) > 64 << 20) unsupported("so large a value");
+    weight += item.weight;
+    if (weight > 64 << 20) unsupported("so large a value");
   }
   return list(std::move(items), Flavour::generator);
 }

@@ -1,9 +1,11 @@
-// Damages sound plans in the ways that other engines have failed, and expects the verifier to notice each time.
+// Damages sound plans in the ways that other engines have failed, and expects the verifier to name the rule that is
+// broken.
 
 #include <algorithm>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <functional>
+#include <set>
 
 #include "plan/verify/verify.hpp"
 #include "support/error.hpp"
@@ -15,12 +17,15 @@ using Catch::Matchers::ContainsSubstring;
 
 namespace {
 
-/// Damages a stage's training program at an instruction, or returns false if it does not apply there.
-using Mutation = std::function<bool(StagePlan& stage, int index)>;
+/// Damages one of a stage's programs at an instruction, or returns false if it does not apply there.
+using Mutation = std::function<bool(StagePlan& stage, Program& program, int index)>;
 
-/// Applies the mutation at a few places of each of many random jobs.
-void expect_caught(const Mutation& mutate) {
+/// Applies the mutation at a few places of each of many random jobs. The damage must break one of `rules`, and each of
+/// them must be broken somewhere.
+void expect_caught(const std::set<Rule>& rules, const Mutation& mutate,
+                   Program StagePlan::* which = &StagePlan::train) {
   int tried = 0;
+  std::set<Rule> broken;
   for (std::uint64_t seed = 0; seed < 60; ++seed) {
     const synthetic::Job job = synthetic::random_job(seed);
     Plan plan = make_plan(job.config, job.model, job.world_size);
@@ -28,19 +33,22 @@ void expect_caught(const Mutation& mutate) {
     for (std::uint64_t attempt = 0; attempt < 3; ++attempt) {
       StagePlan& stage = plan.stages[mix(seed, attempt) % plan.stages.size()];
       const StagePlan sound = stage;
-      const std::size_t length = stage.train.instructions.size();
+      const std::size_t length = (stage.*which).instructions.size();
       for (std::size_t offset = 0; offset < length; ++offset) {
         const auto index = static_cast<int>((mix(seed + 1, attempt) % length + offset) % length);
-        if (!mutate(stage, index)) continue;
+        if (!mutate(stage, stage.*which, index)) continue;
         INFO("seed " << seed << ", instruction " << index << ": "
-                     << describe(sound.train.instructions[index], job.model));
-        CHECK(find_violation(plan, job.model));
+                     << describe((sound.*which).instructions[index], job.model));
+        const Violation violation = find_violation(plan, job.model).value_or(Violation{});
+        REQUIRE_FALSE(violation.message.empty());
+        broken.insert(violation.rule);
         ++tried;
         break;
       }
       stage = sound;
     }
   }
+  CHECK(broken == rules);
   CHECK(tried >= 15);
 }
 
@@ -61,16 +69,15 @@ bool carries_weights(const Layout& layout, BucketId id) {
 
 /// Drops an instruction, and a transfer's wait with it, so that only its effect is missing.
 template <class Kind>
-bool drop(StagePlan& stage, int index) {
-  std::vector<Instruction>& instructions = stage.train.instructions;
+bool drop(StagePlan& stage, Program& program, int index) {
+  std::vector<Instruction>& instructions = program.instructions;
   if (!std::holds_alternative<Kind>(instructions[index])) return false;
   const Kind dropped = std::get<Kind>(instructions[index]);
   if constexpr (requires { dropped.bucket; }) {
     if (!carries_weights(stage.layout, dropped.bucket)) return false;
   }
   instructions.erase(instructions.begin() + index);
-  if constexpr (requires { dropped.transfer; } && !std::is_same_v<Kind, Wait>)
-    erase_wait(stage.train, dropped.transfer);
+  if constexpr (requires { dropped.transfer; } && !std::is_same_v<Kind, Wait>) erase_wait(program, dropped.transfer);
   return true;
 }
 
@@ -100,29 +107,70 @@ Example example(int zero_stage, int stages) {
 
 }  // namespace
 
-TEST_CASE("a dropped reduction is caught") { expect_caught(drop<Reduce>); }
-TEST_CASE("a dropped gather is caught") { expect_caught(drop<Gather>); }
-TEST_CASE("a dropped wait is caught") { expect_caught(drop<Wait>); }
-TEST_CASE("a dropped addition to the shard is caught") { expect_caught(drop<Collect>); }
-TEST_CASE("a dropped sum of a tied gradient is caught") { expect_caught(drop<SumShared>); }
-TEST_CASE("a dropped pipeline transfer is caught") { expect_caught(drop<Exchange>); }
-TEST_CASE("a dropped computation is caught") { expect_caught(drop<Compute>); }
-TEST_CASE("a dropped update is caught") { expect_caught(drop<Update>); }
+TEST_CASE("a dropped reduction is caught") { expect_caught({Rule::gradients}, drop<Reduce>); }
+TEST_CASE("a dropped gather is caught") { expect_caught({Rule::weights}, drop<Gather>); }
+TEST_CASE("a dropped wait is caught") { expect_caught({Rule::buffers}, drop<Wait>); }
+TEST_CASE("a dropped addition to the shard is caught") { expect_caught({Rule::gradients}, drop<Collect>); }
+TEST_CASE("a dropped sum of a tied gradient is caught") { expect_caught({Rule::gradients}, drop<SumShared>); }
+TEST_CASE("a dropped pipeline transfer is caught") { expect_caught({Rule::buffers, Rule::order}, drop<Exchange>); }
+TEST_CASE("a dropped computation is caught") {
+  expect_caught({Rule::buffers, Rule::gradients, Rule::activations}, drop<Compute>);
+}
+TEST_CASE("a dropped update is caught") { expect_caught({Rule::gradients}, drop<Update>); }
+
+TEST_CASE("the evaluation program is held to the same rules") {
+  expect_caught({Rule::weights}, drop<Gather>, &StagePlan::evaluate);
+  expect_caught({Rule::buffers}, drop<Wait>, &StagePlan::evaluate);
+  expect_caught({Rule::buffers, Rule::order}, drop<Exchange>, &StagePlan::evaluate);
+  expect_caught({Rule::buffers, Rule::activations}, drop<Compute>, &StagePlan::evaluate);
+}
+
+TEST_CASE("each damage to a layout is caught by the check that is there for it") {
+  const auto said_after = [](const std::function<void(Plan&, StagePlan&)>& damage) {
+    Example job = example(3, 2);
+    damage(job.plan, job.plan.stages[0]);
+    const Violation violation = find_violation(job.plan, job.model).value_or(Violation{.rule = Rule::order});
+    return violation.rule == Rule::layout ? violation.message : "";
+  };
+  const GroupId group(0);
+  const BucketId bucket(0);
+  CHECK_THAT(said_after([&](Plan&, StagePlan& stage) { --stage.layout.groups[group].placements[0].elements.end; }),
+             ContainsSubstring("a place of the wrong size"));
+  CHECK_THAT(said_after([&](Plan&, StagePlan& stage) { stage.layout.groups[group].trainable = false; }),
+             ContainsSubstring("mixes frozen and trainable"));
+  CHECK_THAT(said_after([&](Plan&, StagePlan& stage) { --stage.layout.buckets[bucket].bounds.front(); }),
+             ContainsSubstring("leave a gap or overlap"));
+  CHECK_THAT(said_after([&](Plan&, StagePlan& stage) { ++stage.layout.groups[group].elements; }),
+             ContainsSubstring("do not cover it"));
+  CHECK_THAT(said_after([&](Plan&, StagePlan& stage) { ++stage.layout.buckets[bucket].shard_offsets[0]; }),
+             ContainsSubstring("two shards overlap"));
+  CHECK_THAT(said_after([](Plan&, StagePlan& stage) {
+               --stage.buffers[stage.residents.gradient_shard].elements_by_replica[2];
+             }),
+             ContainsSubstring("does not fit its buffer"));
+  CHECK_THAT(said_after([](Plan&, StagePlan& stage) { stage.units.pop_back(); }), ContainsSubstring("on no stage"));
+  CHECK_THAT(said_after([](Plan& plan, StagePlan& stage) { stage.units.push_back(plan.stages[1].units[0]); }),
+             ContainsSubstring("no place on the unit's stage"));
+  CHECK_THAT(said_after([](Plan&, StagePlan& stage) {
+               for (Group& one : stage.layout.groups) one.shared = false;
+             }),
+             ContainsSubstring("not shared and sliced alike"));
+}
 
 TEST_CASE("reducing twice is caught") {
-  expect_caught([](StagePlan& stage, int index) {
-    std::vector<Instruction>& instructions = stage.train.instructions;
+  expect_caught({Rule::gradients}, [](StagePlan&, Program& program, int index) {
+    std::vector<Instruction>& instructions = program.instructions;
     const auto* reduce = std::get_if<Reduce>(&instructions[index]);
     if (reduce == nullptr) return false;
-    const TransferId extra(stage.train.transfers++);
+    const TransferId extra(program.transfers++);
     instructions.insert(instructions.begin() + index, {Reduce{reduce->bucket, reduce->data, extra}, Wait{extra}});
     return true;
   });
 }
 
 TEST_CASE("a buffer freed before its last use is caught") {
-  expect_caught([](StagePlan& stage, int index) {
-    std::vector<Instruction>& instructions = stage.train.instructions;
+  expect_caught({Rule::buffers, Rule::weights}, [](StagePlan&, Program& program, int index) {
+    std::vector<Instruction>& instructions = program.instructions;
     const auto* release = std::get_if<Release>(&instructions[index]);
     for (int earlier = index - 1; release != nullptr && earlier >= 0; --earlier) {
       const auto* compute = std::get_if<Compute>(&instructions[earlier]);
@@ -135,8 +183,8 @@ TEST_CASE("a buffer freed before its last use is caught") {
 }
 
 TEST_CASE("a buffer freed while it is being sent is caught") {
-  expect_caught([](StagePlan& stage, int index) {
-    std::vector<Instruction>& instructions = stage.train.instructions;
+  expect_caught({Rule::buffers}, [](StagePlan&, Program& program, int index) {
+    std::vector<Instruction>& instructions = program.instructions;
     const auto* exchange = std::get_if<Exchange>(&instructions[index]);
     if (exchange == nullptr || exchange->sends.empty()) return false;
     const auto release = std::find_if(instructions.begin() + index, instructions.end(), [&](const Instruction& later) {
@@ -148,8 +196,8 @@ TEST_CASE("a buffer freed while it is being sent is caught") {
 }
 
 TEST_CASE("a gradient that overwrites where it should add, or the reverse, is caught") {
-  expect_caught([](StagePlan& stage, int index) {
-    auto* compute = std::get_if<Compute>(&stage.train.instructions[index]);
+  expect_caught({Rule::gradients}, [](StagePlan&, Program& program, int index) {
+    auto* compute = std::get_if<Compute>(&program.instructions[index]);
     if (compute == nullptr || compute->gradients.empty()) return false;
     compute->gradients.back().overwrite = !compute->gradients.back().overwrite;
     return true;
@@ -157,8 +205,8 @@ TEST_CASE("a gradient that overwrites where it should add, or the reverse, is ca
 }
 
 TEST_CASE("two live buffers in the same memory are caught") {
-  expect_caught([](StagePlan& stage, int index) {
-    const auto* compute = std::get_if<Compute>(&stage.train.instructions[index]);
+  expect_caught({Rule::buffers}, [](StagePlan& stage, Program& program, int index) {
+    const auto* compute = std::get_if<Compute>(&program.instructions[index]);
     if (compute == nullptr || !compute->regions[Region::input] || !compute->regions[Region::output]) return false;
     stage.buffers[compute->regions[Region::output]].arena_offset_bytes =
         stage.buffers[compute->regions[Region::input]].arena_offset_bytes;
@@ -212,7 +260,7 @@ TEST_CASE("two stages that both send first are a deadlock") {
 TEST_CASE("a failure names the rank, the instruction and the rule") {
   Example job = example(1, 2);
   StagePlan& last = job.plan.stages[1];
-  REQUIRE(drop<Reduce>(last, synthetic::positions<Reduce>(last.train).back()));
+  REQUIRE(drop<Reduce>(last, last.train, synthetic::positions<Reduce>(last.train).back()));
   CHECK_THROWS_WITH(verify(job.plan, job.model), ContainsSubstring("rank 3, instruction ") &&
                                                      ContainsSubstring("was not reduced") &&
                                                      ContainsSubstring("reaches its owner exactly once"));
