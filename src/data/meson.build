@@ -64,6 +64,8 @@ if parquet_dep.found()
     'zerotrain_tables',
     files('tables/columnar.cpp', 'tables/delimited.cpp'),
     dependencies: [data_dep, parquet_dep],
+    # No source reads this. Without it, ccache gives a toolchain the objects that another compiled for another Arrow.
+    cpp_args: '-DZT_ARROW_VERSION=' + parquet_dep.version(),
     override_options: cold_code,
     install: true,
     install_dir: 'lib/zerotrain',

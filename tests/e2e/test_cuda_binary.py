@@ -12,6 +12,8 @@ import pytest
 from gpu_jobs import CUDA_BINARY, needs_cuda_binary
 from harness import ROOT, config_beside_output, tiny_settings, train, zerotrain
 from reference import assert_matches, train_reference
+from samples import read_megatron, write
+from test_records import delimited, parquet
 
 pytestmark = needs_cuda_binary
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -69,7 +71,7 @@ def test_the_build_of_every_kernel_fails_on_a_spill(tmp_path):
     assert "Registers are spilled to local memory" in done.stderr
 
 
-def test_no_object_that_depends_on_libtorch_is_shared_with_the_cpu_build():
+def test_no_object_that_depends_on_libtorch_or_arrow_is_shared_with_the_cpu_build():
     """ccache shares the files whose command is the same in both builds, and checks the other build's headers."""
 
     @functools.cache
@@ -91,4 +93,16 @@ def test_no_object_that_depends_on_libtorch_is_shared_with_the_cpu_build():
         dict(re.findall(r"- ([\w-]+)=(\S+)", (ROOT / f"scripts/toolchain/{name}.yml").read_text()))
         for name in ("cpu", "cuda")
     )
-    assert {name for name in cpu.keys() & cuda.keys() if cpu[name] != cuda[name]} == {"libtorch"}
+    assert {name for name in cpu.keys() & cuda.keys() if cpu[name] != cuda[name]} == {"libtorch", "libparquet"}
+    arrow_users = [entry["command"] for entry in entries if "/data/tables/" in entry["file"]]
+    assert arrow_users and all(f"={cuda['libparquet'].split('=')[0]} " in command for command in arrow_users)
+
+
+def test_it_reads_tables_with_its_own_arrow(tmp_path):
+    rows = [{"text": "ab"}, {"text": "c"}]
+    for name, content in (("a.parquet", parquet(rows)), ("a.csv", delimited(rows))):
+        shard = tmp_path / name.replace(".", "-")
+        zerotrain(
+            "tokenize", write(tmp_path / name, content), "--tokenizer", "bytes", "--to", shard, binary=CUDA_BINARY
+        )
+        assert read_megatron(shard) == [[97, 98], [99]]
