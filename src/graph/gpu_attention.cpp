@@ -37,7 +37,10 @@ AttentionRoute choose_route(const AttentionProblem& problem, const GpuTarget& gp
   const bool dense = problem.segments == 0 && !problem.slides();
   // With segments, the memory-efficient backward would take the longest one's memory for each.
   if (problem.dtype == DType::f32) return dense ? AttentionRoute::efficient : AttentionRoute::blockwise;
-  if (dense && gpu.compute_capability >= 90 && head_dim <= 128 && !gpu.deterministic) return AttentionRoute::cudnn;
+  // For other lengths, the backward of cuDNN up to 9.15 uploads them from host memory that it then frees. That stalls
+  // the stream, and a replayed graph would read whatever lies there.
+  const bool suits_cudnn = head_dim <= 128 && problem.sequence_length % 128 == 0;
+  if (dense && gpu.compute_capability >= 90 && suits_cudnn && !gpu.deterministic) return AttentionRoute::cudnn;
   // Between these sizes, the backward needs more shared memory than some GPUs have.
   return head_dim <= 192 || head_dim == 256 ? AttentionRoute::flash : AttentionRoute::blockwise;
 }

@@ -16,7 +16,7 @@ struct GpuTarget {
 };
 
 enum class AttentionRoute : std::uint8_t {
-  cudnn,      ///< 16 bits, whole rows and no window, from sm_90 on.
+  cudnn,      ///< 16 bits, whole rows of a multiple of 128 tokens and no window, from sm_90 on.
   flash,      ///< LibTorch's FlashAttention: 16 bits, with segments and windows.
   efficient,  ///< LibTorch's memory-efficient attention: fp32, whole rows and no window.
   blockwise,  ///< Our own, for all else. It uses no tensor cores.

@@ -146,6 +146,7 @@ TEST_CASE("attention goes to LibTorch wherever LibTorch can take it") {
   using enum AttentionRoute;
   CHECK(route(DType::bf16, 128) == cudnn);
   CHECK(route(DType::bf16, 192) == flash);
+  CHECK(route(DType::bf16, 128, [](auto& args) { args.sequence_length = 64; }) == flash);
   CHECK(route(DType::bf16, 64, [](auto& args) { args.window = 9; }) == flash);
   CHECK(route(DType::f16, 64, [](auto& args) { args.segments.count = 40; }) == flash);
   CHECK(route(DType::f32, 12, [](auto& args) { args.window = 4096; }) == efficient);
@@ -160,18 +161,26 @@ TEST_CASE("attention goes to LibTorch wherever LibTorch can take it") {
 
 TEST_CASE("cuDNN's results are right wherever they are to lie, though its plan knows one layout") {
   EmulatedGpu gpu;
-  alignas(16) std::array<std::uint16_t, 32> zeros{};
-  alignas(16) std::array<std::uint16_t, 32> ones{};
+  constexpr std::int64_t length = 128;
+  alignas(16) std::array<std::uint16_t, length * 8> zeros{};
+  alignas(16) std::array<std::uint16_t, length * 8> ones{};
   ones.fill(to_bf16(1));
-  std::array<float, 4> sums{};
+  std::array<float, length> sums{};
+  const Matrix log_sum_exp{sums.data(), DType::f32, 1, length, length};
   const auto matrix = [](auto& values, std::int64_t stride = 8) {
-    return Matrix{values.data(), DType::bf16, 4, 8, stride};
+    return Matrix{values.data(), DType::bf16, length, 8, stride};
   };
+  std::vector<std::uint16_t> first_results;
   for (const std::int64_t stride : {8, 16}) {
-    alignas(16) std::array<std::uint16_t, 64> out{};
-    gpu.kernels().attention(
-        {matrix(out, stride), matrix(zeros), matrix(zeros), matrix(ones), {sums.data(), DType::f32, 1, 4, 4}, 8, 4});
-    CHECK(std::ranges::count(out, to_bf16(1)) == 32);
+    alignas(16) std::array<std::uint16_t, length * 16> out{};
+    const AttentionArgs args{matrix(out, stride), matrix(zeros), matrix(zeros), matrix(ones), log_sum_exp, 8, length};
+    REQUIRE(route_of(args, GpuTarget{}) == AttentionRoute::cudnn);
+    gpu.kernels().attention(args);
+    std::vector<std::uint16_t> results(out.begin(), out.end());
+    std::erase(results, 0);
+    if (first_results.empty()) first_results = results;
+    CHECK(results.size() == length * 8);
+    CHECK(results == first_results);
     CHECK(out[(3 * stride) + 7] == to_bf16(1));
   }
 }

@@ -45,9 +45,9 @@ TEST_CASE("examples in 16 bits go through flash attention if they are packed, el
                std::pair<std::string, bool>("fp16", false));
   Scratch folder;
   const Workbench bench;
-  const Settings settings =
-      small + packed_examples(folder) +
-      Settings{"model.vocab_size=1031", "model.hidden_size=16", fmt::format("data.pack={}", pack)};
+  const Settings settings = small + packed_examples(folder) +
+                            Settings{"model.vocab_size=1031", "model.hidden_size=16", fmt::format("data.pack={}", pack),
+                                     fmt::format("data.sequence_length={}", pack ? 19 : 128)};
   const Job job = bench.job(1, settings + Settings{"precision.dtype=" + dtype, "compile.mode=reduce-overhead"});
   REQUIRE((job.data.examples_per_row() > 2) == pack);
   const Outcome ours = train_in_process(job, on_fenced_gpu);

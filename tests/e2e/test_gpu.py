@@ -26,7 +26,7 @@ def test_the_doctor_passes_every_kernel_on_every_gpu():
 @pytest.mark.parametrize(
     ("variant", "precision"),
     [
-        ("plain", {"precision.dtype": "bf16"}),
+        ("plain", {"precision.dtype": "bf16", "data.sequence_length": 128}),
         ("packed", {"precision.dtype": "bf16"}),
         ("plain", {"precision.tf32": True}),
     ],

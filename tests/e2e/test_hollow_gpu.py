@@ -106,16 +106,18 @@ def test_a_steady_step_waits_for_the_device_once_and_takes_no_new_memory(
     [
         (90, "plain", {}, "cudnn on 11 tensors"),
         (90, "packed", {"data.pack": False}, "cudnn on 11 tensors"),
+        (90, "plain", {"data.sequence_length": 40}, "flash_bwd_dq_dk_dv"),
         (90, "packed", {}, "flash_bwd_dq_dk_dv"),
         (90, "plain", {"run.deterministic": True}, "flash_bwd_dq_dk_dv"),
         (80, "plain", {}, "flash_bwd_dq_dk_dv"),
     ],
-    ids=["cudnn", "unpacked-examples", "packed", "deterministic", "ampere"],
+    ids=["cudnn", "unpacked-examples", "ragged-length", "packed", "deterministic", "ampere"],
 )
 def test_attention_takes_the_gpus_best_route_and_writes_its_results_in_place(
     gpus, tmp_path, sm, variant, more, attention
 ):
-    settings = variant_settings(tmp_path, variant) | {"precision.dtype": "bf16", "batch.micro_size": 16, **more}
+    settings = variant_settings(tmp_path, variant) | {"precision.dtype": "bf16", "batch.micro_size": 16}
+    settings |= {"data.sequence_length": 128, **more}
     gpus.train(settings | {"model.type": "llama"}, {"HOLLOW_GPU_SM": sm})
     step = gpus.step(3)
     assert count(step, attention) >= 4
@@ -210,6 +212,7 @@ def test_the_doctor_does_not_pass_a_job_on_gpus_that_compute_nothing(gpus, tmp_p
 def test_graphs_are_recorded_once_for_all_micro_batches_and_then_only_replayed(gpus, tmp_path, variant, dtype):
     settings = variant_settings(tmp_path, variant) | {"precision.dtype": dtype, "compile.mode": "reduce-overhead"}
     settings |= {"batch.global_size": 64, "run.deterministic": variant == "packed", "run.steps": 8}
+    settings["data.sequence_length"] = 40 if variant == "packed" else 128
     gpus.train(settings, {"HOLLOW_GPU_SM": 90})
     # Packed rows now and then bring a count or a length that is new, and is recorded.
     step = min((gpus.step(number) for number in (6, 7, 8)), key=len) if variant == "packed" else gpus.step(3)
