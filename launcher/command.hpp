@@ -45,6 +45,12 @@ struct Arguments {
   [[nodiscard]] std::optional<std::int64_t> integer(const std::string& name) const {
     return has(name) ? std::optional<std::int64_t>(std::stoll(values.at(name).back())) : std::nullopt;
   }
+  /// An integer from 1 to `most`; any other is an InputError.
+  [[nodiscard]] std::optional<std::int64_t> count(const std::string& name, std::int64_t most) const {
+    const std::optional<std::int64_t> value = integer(name);
+    if (!value || (*value >= 1 && *value <= most)) return value;
+    throw InputError("{}: {} is out of range; give 1 to {}", name, *value, most);
+  }
   [[nodiscard]] std::optional<double> number(const std::string& name) const {
     return has(name) ? std::optional(std::stod(values.at(name).back())) : std::nullopt;
   }

@@ -25,7 +25,7 @@ Value gated_mlp(const Scope& module, Value x, const Decoder& decoder) {
   const LinearOptions options{.bias = decoder.mlp_bias};
   const Value gate = linear(module / "gate_proj", x, decoder.intermediate_size, options);
   const Value up = linear(module / "up_proj", x, decoder.intermediate_size, options);
-  return linear(module / "down_proj", activate(decoder.nonlinearity, gate) * up, x.columns, options);
+  return linear(module / "down_proj", activate(decoder.activation, gate) * up, x.columns, options);
 }
 
 Value decoder_block(const Scope& block, Value x, const Decoder& decoder, std::int64_t window) {
@@ -64,7 +64,7 @@ Decoder read_decoder(Settings& settings, const DecoderDefaults& defaults) {
   decoder.vocab_size = settings.size("vocab_size", defaults.vocab_size);
   decoder.intermediate_size = settings.size("intermediate_size", defaults.intermediate_size);
   decoder.windows.resize(settings.size("num_hidden_layers", 32, 1, most_layers));
-  decoder.nonlinearity = read_nonlinearity(settings, "hidden_act", "silu");
+  decoder.activation = read_activation(settings, "hidden_act", "silu");
   decoder.eps = static_cast<float>(settings.positive("rms_norm_eps", 1e-6));
   decoder.deviation = static_cast<float>(settings.positive("initializer_range", 0.02));
   decoder.attention_dropout = settings.probability("attention_dropout", 0);
@@ -128,6 +128,10 @@ std::optional<Model> build_decoder(const Settings& settings, const Decoder& deco
   model.vocab_size = decoder.vocab_size;
   model.hidden_size = decoder.hidden_size;
   model.eos_ids = decoder.tokens.eos;
+  model.files = {.base = "model.",
+                 .embedding = table.path + ".weight",
+                 .stale = {"rotary_emb.inv_freq", "position_ids"},
+                 .depth_keys = {"num_hidden_layers"}};
   return model;
 }
 

@@ -29,7 +29,7 @@ struct Decoder {
   std::int64_t kv_heads = 0;
   std::int64_t head_dim = 0;
   std::vector<std::int64_t> windows;  ///< One for each layer; 0 is full attention.
-  Nonlinearity nonlinearity = Nonlinearity::silu;
+  Activation activation = Activation::silu;
   float eps = 0;
   float deviation = 0;
   float attention_dropout = 0;

@@ -4,14 +4,14 @@
 
 namespace zt {
 
-Nonlinearity read_nonlinearity(Settings& settings, const std::string& key, const std::string& fallback) {
-  const std::map<std::string, Nonlinearity> functions{{"silu", Nonlinearity::silu},
-                                                      {"swish", Nonlinearity::silu},
-                                                      {"gelu", Nonlinearity::gelu},
-                                                      {"gelu_new", Nonlinearity::gelu_tanh},
-                                                      {"gelu_fast", Nonlinearity::gelu_tanh},
-                                                      {"gelu_pytorch_tanh", Nonlinearity::gelu_tanh},
-                                                      {"relu", Nonlinearity::relu}};
+Activation read_activation(Settings& settings, const std::string& key, const std::string& fallback) {
+  const std::map<std::string, Activation> functions{{"silu", Activation::silu},
+                                                    {"swish", Activation::silu},
+                                                    {"gelu", Activation::gelu},
+                                                    {"gelu_new", Activation::gelu_tanh},
+                                                    {"gelu_fast", Activation::gelu_tanh},
+                                                    {"gelu_pytorch_tanh", Activation::gelu_tanh},
+                                                    {"relu", Activation::relu}};
   std::vector<std::string> names;
   names.reserve(functions.size());
   for (const auto& [name, function] : functions) names.push_back(name);

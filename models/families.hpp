@@ -1,29 +1,36 @@
 #pragma once
 
-// One function for each architecture. It reads its keys, and returns nothing if they are not sound.
+// Each architecture is one file, which defines a Family.
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
 
-#include "graph/builder.hpp"
 #include "graph/model.hpp"
+#include "graph/ops/all.hpp"
 #include "models/settings.hpp"
 
 namespace zt {
 
-std::optional<Model> build_llama(Settings& settings);
-std::optional<Model> build_mistral(Settings& settings);
-std::optional<Model> build_qwen2(Settings& settings);
-std::optional<Model> build_qwen3(Settings& settings);
-std::optional<Model> build_gpt2(Settings& settings);
+struct Family {
+  std::string_view type;
+  std::string_view architecture;  ///< Transformers' class.
+  /// Reads its keys, and returns nothing if they are not sound.
+  std::optional<Model> (*build)(Settings&);
+  bool stores_transposed = false;  ///< The blocks' linear layers have weights of [in, out].
+  std::string_view lora_target;    ///< The default, where there is no q_proj or v_proj.
+};
+
+extern const Family llama, mistral, qwen2, qwen3, gpt2;
+inline constexpr std::array families{&llama, &mistral, &qwen2, &qwen3, &gpt2};
 
 // What they share.
 
 inline constexpr std::int64_t most_layers = 4096;
 
 /// Reads an activation function by its name in Transformers.
-Nonlinearity read_nonlinearity(Settings& settings, const std::string& key, const std::string& fallback);
+Activation read_activation(Settings& settings, const std::string& key, const std::string& fallback);
 
 struct SpecialIds {
   std::vector<std::int32_t> eos;

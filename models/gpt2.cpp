@@ -14,7 +14,7 @@ struct Gpt2 {
   std::int64_t inner_width = 0;
   std::int64_t layers = 0;
   std::int64_t heads = 0;
-  Nonlinearity nonlinearity = Nonlinearity::gelu_tanh;
+  Activation activation = Activation::gelu_tanh;
   float eps = 0;
   float deviation = 0;
   float embedding_dropout = 0;
@@ -38,12 +38,12 @@ Value self_attention(const Scope& module, Value x, const Gpt2& gpt, std::int64_t
   AttentionOptions options{.head_dim = gpt.width / gpt.heads, .dropout = gpt.attention_dropout};
   if (gpt.scales_by_width) options.scale /= std::sqrt(static_cast<float>(options.head_dim));
   if (gpt.scales_by_depth) options.scale /= static_cast<float>(layer + 1);
-  const std::vector<Value> qkv = split(linear(module / "c_attn", x, 3 * gpt.width, conv1d), 3);
+  const std::vector<Value> qkv = split(linear(module / "c_attn", x, 3 * gpt.width, conv1d), std::vector(3, gpt.width));
   return project_back(module, attention(qkv[0], qkv[1], qkv[2], options), gpt);
 }
 
 Value mlp(const Scope& module, Value x, const Gpt2& gpt) {
-  return project_back(module, activate(gpt.nonlinearity, linear(module / "c_fc", x, gpt.inner_width, conv1d)), gpt);
+  return project_back(module, activate(gpt.activation, linear(module / "c_fc", x, gpt.inner_width, conv1d)), gpt);
 }
 
 Value gpt2_block(const Scope& block, Value x, const Gpt2& gpt, std::int64_t layer) {
@@ -65,7 +65,7 @@ Gpt2 read_gpt2(Settings& settings) {
   gpt.positions = settings.size("n_positions", 1024);
   gpt.inner_width = settings.optional_size("n_inner").value_or(4 * gpt.width);
   gpt.layers = settings.size("n_layer", 12, 1, most_layers);
-  gpt.nonlinearity = read_nonlinearity(settings, "activation_function", "gelu_new");
+  gpt.activation = read_activation(settings, "activation_function", "gelu_new");
   gpt.eps = static_cast<float>(settings.positive("layer_norm_epsilon", 1e-5));
   gpt.deviation = static_cast<float>(settings.positive("initializer_range", 0.02));
   gpt.embedding_dropout = settings.probability("embd_pdrop", 0.1);
@@ -88,9 +88,7 @@ Gpt2 read_gpt2(Settings& settings) {
   return gpt;
 }
 
-}  // namespace
-
-std::optional<Model> build_gpt2(Settings& settings) {
+std::optional<Model> build(Settings& settings) {
   const Gpt2 gpt = read_gpt2(settings);
   const SpecialIds tokens = read_special_tokens(settings, gpt.vocab_size, 50256, 50256);
   if (!settings.sound()) return std::nullopt;
@@ -113,7 +111,19 @@ std::optional<Model> build_gpt2(Settings& settings) {
   model.vocab_size = gpt.vocab_size;
   model.hidden_size = gpt.width;
   model.eos_ids = tokens.eos;
+  model.files = {.base = "transformer.",
+                 .embedding = "transformer.wte.weight",
+                 .stale = {".attn.bias", ".attn.masked_bias", "position_ids"},
+                 .depth_keys = {"n_layer", "num_hidden_layers"}};
   return model;
 }
+
+}  // namespace
+
+const Family gpt2{.type = "gpt2",
+                  .architecture = "GPT2LMHeadModel",
+                  .build = build,
+                  .stores_transposed = true,
+                  .lora_target = "c_attn"};
 
 }  // namespace zt

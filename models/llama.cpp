@@ -3,8 +3,9 @@
 #include "models/decoder.hpp"
 
 namespace zt {
+namespace {
 
-std::optional<Model> build_llama(Settings& settings) {
+std::optional<Model> build(Settings& settings) {
   Decoder decoder = read_decoder(
       settings, {.vocab_size = 32000, .intermediate_size = 11008, .max_positions = 2048, .bos_id = 1, .eos_id = 2});
   decoder.qkv_bias = decoder.output_bias = settings.flag("attention_bias", false);
@@ -16,5 +17,9 @@ std::optional<Model> build_llama(Settings& settings) {
   }
   return build_decoder(settings, decoder);
 }
+
+}  // namespace
+
+const Family llama{"llama", "LlamaForCausalLM", build};
 
 }  // namespace zt

@@ -5,8 +5,9 @@
 #include "models/decoder.hpp"
 
 namespace zt {
+namespace {
 
-std::optional<Model> build_mistral(Settings& settings) {
+std::optional<Model> build(Settings& settings) {
   Decoder decoder = read_decoder(settings, {.vocab_size = 32000,
                                             .intermediate_size = 14336,
                                             .max_positions = 131072,
@@ -17,5 +18,9 @@ std::optional<Model> build_mistral(Settings& settings) {
   settings.refuse("layer_types", "null", "it makes the model a Ministral, which is another architecture");
   return build_decoder(settings, decoder);
 }
+
+}  // namespace
+
+const Family mistral{"mistral", "MistralForCausalLM", build};
 
 }  // namespace zt

@@ -4,7 +4,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <array>
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "graph/lora.hpp"
@@ -14,22 +14,10 @@
 namespace zt {
 namespace {
 
-struct Family {
-  std::string_view type;
-  std::string_view architecture;  ///< Transformers' class.
-  std::optional<Model> (*build)(Settings&);
-};
-
-constexpr std::array families{
-    Family{"llama", "LlamaForCausalLM", build_llama}, Family{"mistral", "MistralForCausalLM", build_mistral},
-    Family{"qwen2", "Qwen2ForCausalLM", build_qwen2}, Family{"qwen3", "Qwen3ForCausalLM", build_qwen3},
-    Family{"gpt2", "GPT2LMHeadModel", build_gpt2},
-};
-
 std::vector<std::string> model_types() {
   std::vector<std::string> types;
   types.reserve(families.size());
-  for (const Family& family : families) types.emplace_back(family.type);
+  for (const Family* family : families) types.emplace_back(family->type);
   return types;
 }
 
@@ -43,8 +31,8 @@ const Family* find_family(Settings& settings, Problems& problems) {
                                                           asked, settings.show("model_type")));
     return nullptr;
   }
-  for (const Family& family : families) {
-    if (type == fmt::format("\"{}\"", family.type)) return &family;
+  for (const Family* family : families) {
+    if (type == fmt::format("\"{}\"", family->type)) return family;
   }
   const std::string known = fmt::format("{}", fmt::join(model_types(), ", "));
   if (inherited) {
@@ -63,9 +51,9 @@ const Family* find_family(Settings& settings, Problems& problems) {
 void refuse_other_classes(Settings& settings, const Family& family) {
   settings.pass_on({"architectures"});
   const std::string classes = lower_case(settings.value_of("architectures"));
-  const auto is_listed = [&](const Family& other) {
-    return classes.find(fmt::format("\"{}\"", lower_case(other.architecture))) != std::string::npos ||
-           classes.find(fmt::format("\"{}model\"", other.type)) != std::string::npos;
+  const auto is_listed = [&](const Family* other) {
+    return classes.find(fmt::format("\"{}\"", lower_case(other->architecture))) != std::string::npos ||
+           classes.find(fmt::format("\"{}model\"", other->type)) != std::string::npos;
   };
   if (classes == "null" || classes == "[]" || std::ranges::any_of(families, is_listed)) return;
   settings.complain({"architectures"},
@@ -103,10 +91,10 @@ bool is_target(const std::string& module, const std::string& target) {
   return module == target || module.ends_with("." + target);
 }
 
-void apply_lora(const Config& config, const LoraConfig& lora, Model& model, Problems& problems) {
+void apply_lora(const Config& config, const Family& family, const LoraConfig& lora, Model& model, Problems& problems) {
   std::vector<std::string> targets = lora.targets;
-  // GPT-2 has no q_proj or v_proj, and PEFT's default for it is the layer that holds both.
-  if (model.type == "gpt2" && targets == LoraConfig().targets && !config.is_set("lora.targets")) targets = {"c_attn"};
+  if (!family.lora_target.empty() && targets == LoraConfig().targets && !config.is_set("lora.targets"))
+    targets = {std::string(family.lora_target)};
   const std::vector<std::string> modules = linear_modules(model);
   std::set<std::string> names;
   for (const std::string& module : modules) names.insert(module.substr(module.rfind('.') + 1));
@@ -180,10 +168,17 @@ std::optional<Model> build_model(const Config& config, const std::filesystem::pa
   if (!model) return std::nullopt;
   model->type = family->type;
   model->config_json = complete_config(settings, *family);
-  if (config.lora) apply_lora(config, *config.lora, *model, problems);
+  if (config.lora) apply_lora(config, *family, *config.lora, *model, problems);
   apply_freeze(config, *model, problems);
   if (!settings.sound()) return std::nullopt;
   return model;
+}
+
+bool stores_transposed(std::string_view config_json) {
+  const Json config = parse_json(config_json, "the checkpoint's model_config");
+  return config.contains("model_type") && std::ranges::any_of(families, [&](const Family* family) {
+           return family->stores_transposed && config["model_type"] == family->type;
+         });
 }
 
 CompileOptions compile_options(const Config& config, const std::optional<GpuTarget>& gpu, int examples_per_row) {

@@ -24,6 +24,9 @@ std::optional<Model> build_model(const Config& config, const std::filesystem::pa
 /// Sets inline keys that make `model` tiny. If `longest_window` is not 0, it becomes the size of its sliding window.
 void shrink_model(const Model& model, std::int64_t longest_window, ModelConfig& config);
 
+/// Whether the blocks' linear layers of the model that a config.json describes have weights of [in, out].
+bool stores_transposed(std::string_view config_json);
+
 /// How a loaded config asks for its model to be compiled.
 CompileOptions compile_options(const Config& config, const std::optional<GpuTarget>& gpu, int examples_per_row);
 

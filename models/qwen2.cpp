@@ -3,13 +3,18 @@
 #include "models/decoder.hpp"
 
 namespace zt {
+namespace {
 
-std::optional<Model> build_qwen2(Settings& settings) {
+std::optional<Model> build(Settings& settings) {
   Decoder decoder = read_decoder(
       settings, {.vocab_size = 151936, .intermediate_size = 22016, .max_positions = 32768, .kv_heads = 32});
   decoder.qkv_bias = true;
   read_layer_windows(settings, decoder);
   return build_decoder(settings, decoder);
 }
+
+}  // namespace
+
+const Family qwen2{"qwen2", "Qwen2ForCausalLM", build};
 
 }  // namespace zt

@@ -3,8 +3,9 @@
 #include "models/decoder.hpp"
 
 namespace zt {
+namespace {
 
-std::optional<Model> build_qwen3(Settings& settings) {
+std::optional<Model> build(Settings& settings) {
   Decoder decoder = read_decoder(
       settings,
       {.vocab_size = 151936, .intermediate_size = 22016, .max_positions = 32768, .kv_heads = 32, .head_dim = 128});
@@ -13,5 +14,9 @@ std::optional<Model> build_qwen3(Settings& settings) {
   read_layer_windows(settings, decoder);
   return build_decoder(settings, decoder);
 }
+
+}  // namespace
+
+const Family qwen3{"qwen3", "Qwen3ForCausalLM", build};
 
 }  // namespace zt

@@ -1,6 +1,9 @@
 # Each folder's meson.build adds programs to `unit_tests`, as name: {sources, dependencies}, and may give `options`
 # and `arguments` for the compiler. They are built without optimisation, which takes a third of the time.
 unit_tests = {}
+hostile_dep = declare_dependency(
+  link_with: static_library('hostile', 'comm/hostile.cpp', dependencies: comm_dep, override_options: cold_code, build_by_default: false),
+)
 foreach folder : ['support', 'plan', 'report', 'checkpoint', 'kernels', 'cuda', 'comm', 'engine', 'fuzz']
   subdir(folder)
 endforeach

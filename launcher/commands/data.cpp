@@ -18,12 +18,6 @@ constexpr std::int64_t most_per_launch_flag = 32768;
 constexpr int most_ranks_tried = 1024;
 constexpr std::int64_t byte_values = 256;
 
-std::int64_t counted_from_one(const Arguments& arguments, const std::string& flag, std::int64_t most) {
-  const std::int64_t value = arguments.integer(flag).value_or(1);
-  if (value < 1 || value > most) throw InputError("{}: {} is out of range; give 1 to {}", flag, value, most);
-  return value;
-}
-
 /// A file may need ranks that only its launch flags give. The samples do not depend on them, so the fewest that fit
 /// will do. It is 0 if the file's own number fits, or none does.
 int fitting_world_size(const ConfigRequest& request) {
@@ -37,8 +31,8 @@ int fitting_world_size(const ConfigRequest& request) {
 
 /// The job as a dry-run sees it, which needs no GPU, with data whose rows can be read.
 Job job_with_rows(const Arguments& arguments) {
-  const auto nodes = static_cast<int>(counted_from_one(arguments, "--nnodes", most_per_launch_flag));
-  const auto per_node = static_cast<int>(counted_from_one(arguments, "--nproc-per-node", most_per_launch_flag));
+  const auto nodes = static_cast<int>(arguments.count("--nnodes", most_per_launch_flag).value_or(1));
+  const auto per_node = static_cast<int>(arguments.count("--nproc-per-node", most_per_launch_flag).value_or(1));
   const ConfigRequest request{*arguments.text("--config"), arguments.all("--set"), arguments.all("--unset"), nodes};
   const int world_size = arguments.has("--nproc-per-node") ? nodes * per_node : fitting_world_size(request);
   Job job = prepare_job({.config = request, .world_size = world_size});
@@ -68,7 +62,7 @@ int run_data(const Arguments& arguments) {
   const Dataset& dataset = validation ? *job.data.validation : *job.data.train;
   const std::int64_t size = job.config.batch.global_size;
   const std::int64_t end = validation ? dataset.samples() : std::numeric_limits<std::int64_t>::max() / 4;
-  const std::int64_t step = counted_from_one(arguments, "--step", ceil_div(end, size));
+  const std::int64_t step = arguments.count("--step", ceil_div(end, size)).value_or(1);
   const Range samples{(step - 1) * size, std::min(step * size, end)};
 
   const bool json = arguments.has("--json");

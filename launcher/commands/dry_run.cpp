@@ -55,7 +55,7 @@ std::optional<bool> would_fit(const Job& job, const Prediction& variant, std::op
 /// Says what ZeRO-2 and 3 pay on the wire for their memory, unless the job needs that memory.
 void add_lower_stage_notice(const Job& job, DryRunFacts& facts) {
   const int stage = job.config.zero.stage;
-  if (stage < 2 || job.plan.mesh.replicas == 1) return;
+  if (stage < 2 || job.plan.mesh.size({Axis::shard}) == 1) return;
   Config lower = job.config;
   for (lower.zero.stage = 1; lower.zero.stage < stage; ++lower.zero.stage) {
     const Prediction other = predict_variant(job, lower);
@@ -69,6 +69,21 @@ void add_lower_stage_notice(const Job& job, DryRunFacts& facts) {
   }
 }
 
+/// Says what keeping each copy of the state within a node would save between the nodes, unless it does not fit.
+void add_shard_size_notice(const Job& job, DryRunFacts& facts) {
+  const int per_node = job.config.launch.nproc_per_node;
+  const int shards = job.plan.mesh.size({Axis::shard});
+  if (job.config.is_set("zero.shard_size") || per_node == 1 || shards <= per_node || shards % per_node != 0) return;
+  Config hybrid = job.config;
+  hybrid.zero.shard_size = per_node;
+  const Prediction other = predict_variant(job, hybrid);
+  if (!would_fit(job, other, facts.device_bytes).value_or(true)) return;
+  facts.notices.push_back(
+      fmt::format("zero.shard_size = {} peaks at {}, and sends {} a step to other nodes rather than {}", per_node,
+                  format_bytes(largest_device_need(other)), format_bytes(most_bytes_between_nodes(other)),
+                  format_bytes(most_bytes_between_nodes(facts.prediction))));
+}
+
 void add_bucket_notice(const Job& job, DryRunFacts& facts) {
   const std::optional<BucketAdvice> advice = advise_bucket_size(job, job.config, [&](const Prediction& other) {
     return would_fit(job, other, facts.device_bytes).value_or(true);
@@ -76,8 +91,8 @@ void add_bucket_notice(const Job& job, DryRunFacts& facts) {
   if (!advice) return;
   facts.notices.push_back(fmt::format(
       "a step takes {} collectives, each small for {} ranks; zero.reduce_bucket_size = {} takes {}, and peaks at {}",
-      most_collectives(facts.prediction), job.plan.mesh.replicas, advice->size, most_collectives(advice->prediction),
-      format_bytes(largest_device_need(advice->prediction))));
+      most_collectives(facts.prediction), job.plan.mesh.data_ranks(), advice->size,
+      most_collectives(advice->prediction), format_bytes(largest_device_need(advice->prediction))));
 }
 
 /// A job that is planned for other machines will have another disk.
@@ -147,7 +162,8 @@ std::optional<BucketAdvice> advise_bucket_size(const Job& job, const Config& con
   constexpr std::int64_t slice_elements = 4'000'000;
   constexpr std::int64_t largest_bucket = 500'000'000;
   Config larger = config;
-  const std::int64_t replicas = job.plan.mesh.world_size() / config.pipeline.stages;
+  const std::int64_t replicas =
+      config.zero.shard_size > 0 ? config.zero.shard_size : job.plan.mesh.world_size() / config.pipeline.stages;
   std::int64_t& size = larger.zero.reduce_bucket_size;
   size = std::min(replicas * slice_elements, largest_bucket);
   if (size < 2 * config.zero.reduce_bucket_size || count_parameters(job.model.parameters).all < slice_elements) {
@@ -197,6 +213,7 @@ int dry_run(const Job& job, const DryRunOptions& options) {
     facts.fit = search.cheapest;
   } else {
     add_lower_stage_notice(job, facts);
+    add_shard_size_notice(job, facts);
     add_bucket_notice(job, facts);
   }
   if (!facts.device_bytes && would_fit(job, facts.prediction, std::nullopt) == false) {

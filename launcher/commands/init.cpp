@@ -33,12 +33,6 @@ std::string seen_from(const fs::path& config_file, const std::string& typed) {
   return way_back == "." || typed.starts_with("~/") ? typed : (way_back / typed).string();
 }
 
-std::optional<std::int64_t> count_flag(const Arguments& arguments, const std::string& flag, std::int64_t most) {
-  const std::optional<std::int64_t> count = arguments.integer(flag);
-  if (!count || (*count >= 1 && *count <= most)) return count;
-  throw InputError("{}: {} is not valid; give a number from 1 to {}", flag, *count, most);
-}
-
 void check_target(const fs::path& file, bool force) {
   std::error_code unreadable;
   if (is_folder(file) || !file.has_filename()) {
@@ -114,7 +108,7 @@ Budget survey_machine(Starter& starter, const Arguments& arguments) {
   starter.gpu_is_unusable = survey.gpu_present && !starter.cuda;
   starter.cores = usable_cores();
   starter.ranks = static_cast<int>(
-      count_flag(arguments, "--nproc-per-node", most_ranks).value_or(starter.cuda ? std::ssize(survey.gpus) : 1));
+      arguments.count("--nproc-per-node", most_ranks).value_or(starter.cuda ? std::ssize(survey.gpus) : 1));
   starter.global_size = starter.ranks;
   if (starter.cuda) {
     uses_cuda(DeviceChoice::cuda, starter.ranks, survey);
@@ -279,8 +273,8 @@ int run_init(const Arguments& arguments) {
   constexpr std::int64_t most_steps = 1'000'000'000;
   const fs::path file = arguments.text("--output").value_or("run.toml");
   check_target(file, arguments.has("--force"));
-  const std::optional<std::int64_t> length = count_flag(arguments, "--sequence-length", most_tokens);
-  const std::optional<std::int64_t> steps = count_flag(arguments, "--steps", most_steps);
+  const std::optional<std::int64_t> length = arguments.count("--sequence-length", most_tokens);
+  const std::optional<std::int64_t> steps = arguments.count("--steps", most_steps);
   Starter starter;
   name_model(starter, arguments, file);
   const Budget budget = survey_machine(starter, arguments);

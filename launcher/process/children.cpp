@@ -10,8 +10,8 @@
 #include <array>
 #include <cstring>
 
-#include "comm/channel.hpp"
-#include "comm/hub.hpp"
+#include "comm/rendezvous/channel.hpp"
+#include "comm/rendezvous/coordinator.hpp"
 #include "launcher/process/signals.hpp"
 #include "support/error.hpp"
 #include "support/files.hpp"

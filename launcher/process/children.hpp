@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "comm/network.hpp"
-#include "comm/patience.hpp"
-#include "comm/session.hpp"
+#include "comm/rendezvous/network.hpp"
+#include "comm/rendezvous/patience.hpp"
+#include "comm/rendezvous/session.hpp"
 
 namespace zt {
 

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "comm/network.hpp"
+#include "comm/rendezvous/network.hpp"
 #include "config/config.hpp"
 #include "engine/cuda/cuda_device.hpp"
 #include "launcher/process/children.hpp"

@@ -13,7 +13,7 @@
 #include <string>
 #include <vector>
 
-#include "comm/session.hpp"
+#include "comm/rendezvous/session.hpp"
 #include "launcher/process/launch_flags.hpp"
 
 namespace zt {

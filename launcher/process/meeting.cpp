@@ -6,7 +6,7 @@
 #include <future>
 #include <thread>
 
-#include "comm/agreement.hpp"
+#include "comm/rendezvous/agreement.hpp"
 #include "launcher/process/signals.hpp"
 #include "support/log.hpp"
 #include "support/machine.hpp"
@@ -79,7 +79,7 @@ Node arrive(const Launch& launch, const std::function<bool()>& in_a_hurry,
 }
 
 void tell_others(std::future<Node>& arrival, int status, std::string_view cause) {
-  // The hub holds the cause back for a while, if nodes are still missing.
+  // The coordinator holds the cause back for a while, if nodes are still missing.
   constexpr double longest_wait_seconds = 15;
   try {
     const Node node = arrival.get();
@@ -98,7 +98,7 @@ Node meet_nodes(const Launch& launch, const std::function<void()>& check) {
     check();
     return arrive(launch, stop_signalled, {});
   }
-  // The hub's thread may outlive this call.
+  // The coordinator's thread may outlive this call.
   const auto state = std::make_shared<std::atomic<State>>(State::checking);
   // A check can take hours to tokenize, and nothing has begun that would need unwinding.
   const auto on_failure = [state](const Failure& failure) {

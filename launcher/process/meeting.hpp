@@ -6,7 +6,7 @@
 #include <memory>
 #include <optional>
 
-#include "comm/lifeline.hpp"
+#include "comm/rendezvous/lifeline.hpp"
 #include "launcher/process/launch.hpp"
 
 namespace zt {

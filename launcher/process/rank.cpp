@@ -5,7 +5,7 @@
 #include <chrono>
 #include <thread>
 
-#include "comm/channel.hpp"
+#include "comm/rendezvous/channel.hpp"
 #include "launcher/process/children.hpp"
 #include "launcher/process/launch.hpp"
 #include "launcher/process/schedulers.hpp"

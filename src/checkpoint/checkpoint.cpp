@@ -142,7 +142,7 @@ bool Checkpoint::holds(const std::string& name, StateKind kind) const {
 
 void Checkpoint::read(const std::string& name, StateKind kind, Range elements, Elements into) const {
   expect(holds(name, kind), "only what a checkpoint holds is read from it");
-  const std::vector<StoredPiece>& pieces = find(name)->of(kind);
+  const std::span<const StoredPiece> pieces = find(name)->of(kind);
   expect(elements.begin >= 0 && elements.end <= pieces.back().elements.end && into.count == elements.size(),
          "a range of a tensor is read into room of its size");
   auto piece = std::ranges::partition_point(

@@ -38,21 +38,22 @@ std::vector<float> read_matrix(const Checkpoint& checkpoint, const SavedTensor& 
   const std::int64_t rows = tensor.shape[0];
   const std::int64_t columns = tensor.shape[1];
   std::vector<float> values(rows * columns);
-  checkpoint.read(tensor.name, StateKind::weights, {0, rows * columns}, {values.data(), DType::f32, rows * columns});
+  checkpoint.read(tensor.name, weights_kind, {0, rows * columns}, {values.data(), DType::f32, rows * columns});
   if (!transpose) return values;
   std::vector<float> transposed(values.size());
   for (std::int64_t i = 0; i < rows * columns; ++i) transposed[(i % columns * rows) + (i / columns)] = values[i];
   return transposed;
 }
 
-std::optional<LowRank> low_rank_update(const Checkpoint& checkpoint, const SavedTensor& weight) {
+std::optional<LowRank> low_rank_update(const Checkpoint& checkpoint, const SavedTensor& weight,
+                                       const ExportOptions& options) {
   const std::optional<LoraConfig>& lora = checkpoint.run().lora;
   if (!lora || !weight.name.ends_with(weight_suffix)) return std::nullopt;
   const std::string module = weight.name.substr(0, weight.name.size() - weight_suffix.size());
   const SavedTensor* down = checkpoint.find(module + std::string(down_suffix));  // [rank, in]
   const SavedTensor* up = checkpoint.find(module + std::string(up_suffix));      // [out, rank]
   if (down == nullptr && up == nullptr) return std::nullopt;
-  const bool transposed = stores_transposed(checkpoint.run()) && module != "lm_head";
+  const bool transposed = options.transposed && module != "lm_head";
   const std::int64_t rank = lora->rank;
   if (down == nullptr || up == nullptr || weight.shape.size() != 2 ||
       down->shape != std::vector{rank, weight.shape[transposed ? 0 : 1]} ||
@@ -89,7 +90,7 @@ struct Exporter {
   const ExportOptions& options;
 
   void append_tensor(File& file, const SavedTensor& tensor, DType dtype) const {
-    const std::optional<LowRank> update = low_rank_update(checkpoint, tensor);
+    const std::optional<LowRank> update = low_rank_update(checkpoint, tensor, options);
     const std::int64_t elements = count_elements(tensor.shape).value_or(0);
     const std::int64_t stride = std::min(elements, round_up(chunk_elements, update ? update->columns : 1));
     std::vector<float> widened(update ? stride : 0);
@@ -98,11 +99,11 @@ struct Exporter {
       const Range range{done, std::min(done + stride, elements)};
       const Elements into{stored.data(), dtype, range.size()};
       if (update) {
-        checkpoint.read(tensor.name, StateKind::weights, range, {widened.data(), DType::f32, range.size()});
+        checkpoint.read(tensor.name, weights_kind, range, {widened.data(), DType::f32, range.size()});
         add_update(*update, done / update->columns, std::span(widened).first(range.size()));
         convert_on_host(widened.data(), DType::f32, into);
       } else {
-        checkpoint.read(tensor.name, StateKind::weights, range, into);
+        checkpoint.read(tensor.name, weights_kind, range, into);
       }
       if (!all_finite(into)) {
         throw InputError("{}: in {}, {} is not finite; export an earlier step{}", checkpoint.folder().string(),
@@ -165,7 +166,7 @@ struct Exporter {
     }
     make_folders(folder);
     std::ignore = write_tensors(folder / "adapter_model.safetensors", factors, "base_model.model.", DType::f32);
-    write_durably(folder / "adapter_config.json", adapter_config(checkpoint.run(), lora, modules));
+    write_durably(folder / "adapter_config.json", adapter_config(checkpoint.run(), lora, modules, options.transposed));
     sync_folder(folder);
   }
 

@@ -16,61 +16,62 @@ namespace zt {
 namespace {
 
 constexpr std::string_view format_name = "zerotrain checkpoint";
-constexpr std::array all_kinds{StateKind::weights, StateKind::first_moment, StateKind::second_moment};
+/// All that format 1 can hold.
+constexpr std::array all_kinds{"weights", "first_moment", "second_moment"};
 
 std::string checksum_line(std::string_view checksum) { return fmt::format("{{\"checksum\": \"{}\",\n", checksum); }
 
-template <class Items, class Format>
-std::string joined(const Items& items, std::string_view separator, Format format) {
-  std::string text;
-  for (const auto& item : items) {
-    if (!text.empty()) text += separator;
-    text += format(item);
+using OrderedJson = nlohmann::ordered_json;
+
+std::string on_one_line(const OrderedJson& json) {
+  return json.dump(-1, ' ', false, OrderedJson::error_handler_t::replace);
+}
+
+OrderedJson json_of(const RunState& state) {
+  return {{"step", state.step},
+          {"updates", state.updates},
+          {"loss_scale", state.loss_scale},
+          {"steps_since_scale_change", state.steps_since_scale_change},
+          {"samples_consumed", state.samples_consumed}};
+}
+
+OrderedJson json_of(const RunDescription& run) {
+  OrderedJson lora;
+  if (run.lora) lora = {{"rank", run.lora->rank}, {"alpha", run.lora->alpha}, {"targets", run.lora->targets}};
+  return {{"config_toml", run.config_toml},
+          {"model_config", run.model_config},
+          {"data_fingerprint", run.data_fingerprint},
+          {"schedule_steps", run.schedule_steps},
+          {"dtype", stored_name_of(run.dtype)},
+          {"lora", lora},
+          {"model_from", run.model_from},
+          {"model_folder", run.model_folder},
+          {"tokenizer", run.tokenizer},
+          {"chat_template", run.chat_template},
+          {"end_tokens", run.end_tokens}};
+}
+
+OrderedJson json_of(const ShardFile& shard) { return {{"bytes", shard.bytes}, {"checksums", shard.checksums}}; }
+
+OrderedJson json_of(const SavedTensor& tensor) {
+  OrderedJson json{{"name", tensor.name}, {"shape", tensor.shape}, {"adapter", tensor.adapter}};
+  for (const char* kind : all_kinds) json[kind] = OrderedJson::array();
+  for (const auto& [kind, pieces] : tensor.pieces) {
+    expect(json.contains(kind), "the checkpoint's format has a place for each kind of state");
+    for (const StoredPiece& piece : pieces) {
+      json[kind].push_back(OrderedJson::array(
+          {piece.elements.begin, piece.elements.end, stored_name_of(piece.dtype), piece.shard, piece.offset}));
+    }
   }
-  return text;
+  return json;
 }
 
-std::string format_run(const RunDescription& run) {
-  std::string lora = "null";
-  if (run.lora) {
-    lora = fmt::format(R"({{"rank": {}, "alpha": {}, "targets": [{}]}})", run.lora->rank, run.lora->alpha,
-                       joined(run.lora->targets, ", ", json_string));
-  }
-  return fmt::format(R"({{
-  "config_toml": {},
-  "model_config": {},
-  "data_fingerprint": {},
-  "schedule_steps": {},
-  "dtype": "{}",
-  "lora": {},
-  "model_from": {},
-  "model_folder": {},
-  "tokenizer": {},
-  "chat_template": {},
-  "end_tokens": [{}]
- }})",
-                     json_string(run.config_toml), json_string(run.model_config), json_string(run.data_fingerprint),
-                     run.schedule_steps, stored_name_of(run.dtype), lora, json_string(run.model_from),
-                     json_string(run.model_folder), json_string(run.tokenizer), json_string(run.chat_template),
-                     fmt::join(run.end_tokens, ", "));
-}
-
-std::string format_shard(const ShardFile& shard) {
-  return fmt::format(R"({{"bytes": {}, "checksums": [{}]}})", shard.bytes, joined(shard.checksums, ", ", json_string));
-}
-
-std::string format_piece(const StoredPiece& piece) {
-  return fmt::format(R"([{}, {}, "{}", {}, {}])", piece.elements.begin, piece.elements.end, stored_name_of(piece.dtype),
-                     piece.shard, piece.offset);
-}
-
-std::string format_tensor(const SavedTensor& tensor) {
-  std::string text = fmt::format(R"({{"name": {}, "shape": {}, "adapter": {})", json_string(tensor.name), tensor.shape,
-                                 tensor.adapter);
-  for (const StateKind kind : all_kinds) {
-    text += fmt::format(R"(, "{}": [{}])", name_of(kind), joined(tensor.of(kind), ", ", format_piece));
-  }
-  return text + "}";
+/// A line for each item, which also keeps a large manifest from being one tree in memory.
+template <class Item>
+std::string list_of(const std::vector<Item>& items) {
+  std::string text = "[";
+  for (const Item& item : items) text += (&item == items.data() ? "\n  " : ",\n  ") + on_one_line(json_of(item));
+  return text + "]";
 }
 
 /// Typed access to a manifest's JSON, which refuses whatever is absent or of another type.
@@ -144,9 +145,9 @@ StoredPiece parse_piece(const Reader& read, const Json& piece) {
 SavedTensor parse_tensor(const Reader& read, const Json& json) {
   SavedTensor tensor{read.text(json, "name"), read.required(json_counts(json_member(json, "shape")), "shape"),
                      read.member(json, "adapter", &Json::is_boolean).get<bool>()};
-  for (const StateKind kind : all_kinds) {
-    for (const Json& piece : read.member(json, std::string(name_of(kind)).c_str(), &Json::is_array)) {
-      tensor.pieces.at(static_cast<std::size_t>(kind)).push_back(parse_piece(read, piece));
+  for (const char* kind : all_kinds) {
+    for (const Json& piece : read.member(json, kind, &Json::is_array)) {
+      tensor.pieces[kind].push_back(parse_piece(read, piece));
     }
   }
   return tensor;
@@ -203,20 +204,15 @@ void check_consistency(const Reader& read, const Manifest& manifest) {
     if (!names.insert(tensor.name).second) read.refuse(fmt::format("it lists {:.200} twice", tensor.name));
     const std::int64_t elements = read.required(count_elements(tensor.shape), "shape");
     for (const StateKind kind : all_kinds) {
-      if (kind != StateKind::weights && tensor.of(kind).empty()) continue;
+      if (kind != weights_kind && tensor.of(kind).empty()) continue;
       if (elements == 0 || !tiles(tensor.of(kind), elements, manifest.shards)) {
-        read.refuse(fmt::format("its shards do not cover the {} of {:.200} exactly once", name_of(kind), tensor.name));
+        read.refuse(fmt::format("its shards do not cover the {} of {:.200} exactly once", kind, tensor.name));
       }
     }
   }
 }
 
 }  // namespace
-
-std::string_view name_of(StateKind kind) {
-  constexpr std::array<std::string_view, 3> names{"weights", "first_moment", "second_moment"};
-  return names.at(static_cast<std::size_t>(kind));
-}
 
 std::string shard_file_name(std::int64_t rank) { return fmt::format("rank-{:05}.safetensors", rank); }
 
@@ -235,23 +231,15 @@ std::vector<SavedTensor> list_tensors(const Parameters& parameters) {
 }
 
 std::string format_manifest(const Manifest& manifest) {
-  const RunState& state = manifest.state;
-  const std::string rest = fmt::format(
-      R"( "format": "{}",
- "version": {},
- "state": {{"step": {}, "updates": {}, "loss_scale": {}, "steps_since_scale_change": {}, "samples_consumed": {}}},
- "run": {},
- "shards": [
-  {}
- ],
- "tensors": [
-  {}
- ]
-}}
-)",
-      format_name, checkpoint_version, state.step, state.updates, state.loss_scale, state.steps_since_scale_change,
-      state.samples_consumed, format_run(manifest.run), joined(manifest.shards, ",\n  ", format_shard),
-      joined(manifest.tensors, ",\n  ", format_tensor));
+  const std::vector<std::pair<std::string, std::string>> members{{"format", on_one_line(format_name)},
+                                                                 {"version", on_one_line(checkpoint_version)},
+                                                                 {"state", on_one_line(json_of(manifest.state))},
+                                                                 {"run", on_one_line(json_of(manifest.run))},
+                                                                 {"shards", list_of(manifest.shards)},
+                                                                 {"tensors", list_of(manifest.tensors)}};
+  std::string rest;
+  for (const auto& [key, value] : members)
+    rest += fmt::format(" {}: {}{}\n", on_one_line(key), value, &key == &members.back().first ? "\n}" : ",");
   if (std::ssize(rest) >= manifest_limit_bytes) {
     throw RunError("the checkpoint's manifest would be above the limit of {} bytes; raise zero.reduce_bucket_size",
                    manifest_limit_bytes);
@@ -276,13 +264,13 @@ Manifest join_manifests(Manifest whole, std::span<const std::string> parts) {
     for (const SavedTensor& tensor : part.tensors) {
       const auto found = by_name.find(tensor.name);
       expect(found != by_name.end(), "every saved piece belongs to a listed tensor");
-      for (std::size_t kind = 0; kind < all_kinds.size(); ++kind) {
-        std::ranges::copy(tensor.pieces.at(kind), std::back_inserter(found->second->pieces.at(kind)));
+      for (const auto& [kind, pieces] : tensor.pieces) {
+        std::ranges::copy(pieces, std::back_inserter(found->second->pieces[kind]));
       }
     }
   }
   for (SavedTensor& tensor : whole.tensors) {
-    for (auto& pieces : tensor.pieces) {
+    for (auto& [kind, pieces] : tensor.pieces) {
       std::ranges::sort(pieces, {}, [](const StoredPiece& piece) { return piece.elements.begin; });
     }
   }

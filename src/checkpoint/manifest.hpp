@@ -2,8 +2,8 @@
 
 // manifest.json: what a checkpoint holds, and where. docs/checkpoints.md describes the format.
 
-#include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -49,7 +49,7 @@ struct RunDescription {
 /// A range of one tensor's weights or moments.
 struct Piece {
   std::string name;
-  StateKind kind = StateKind::weights;
+  std::string kind{weights_kind};
   Range elements;  ///< Within the named tensor.
   DType dtype = DType::f32;
 };
@@ -65,11 +65,13 @@ struct SavedTensor {
   std::string name;
   std::vector<std::int64_t> shape;
   bool adapter = false;
-  /// By StateKind. Each list tiles the tensor in order; those of the moments may be empty.
-  std::array<std::vector<StoredPiece>, 3> pieces;
+  /// By StateKind. Each list tiles the tensor in order.
+  std::map<std::string, std::vector<StoredPiece>, std::less<>> pieces;
 
-  [[nodiscard]] const std::vector<StoredPiece>& of(StateKind kind) const {
-    return pieces.at(static_cast<std::size_t>(kind));
+  /// Empty for what is not kept.
+  [[nodiscard]] std::span<const StoredPiece> of(StateKind kind) const {
+    const auto found = pieces.find(kind);
+    return found == pieces.end() ? std::span<const StoredPiece>() : found->second;
   }
 };
 
@@ -91,9 +93,6 @@ class NewerFormatError : public InputError {
  public:
   using InputError::InputError;
 };
-
-/// "weights", "first_moment" or "second_moment".
-std::string_view name_of(StateKind kind);
 
 /// "rank-00003.safetensors".
 std::string shard_file_name(std::int64_t rank);

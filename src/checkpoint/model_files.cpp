@@ -201,11 +201,8 @@ GenerationConfig read_generation_config(const fs::path& folder) {
   return config;
 }
 
-bool stores_transposed(const RunDescription& run) {
-  return json_text(json_member(model_config(run), "model_type")) == "gpt2";
-}
-
-std::string adapter_config(const RunDescription& run, const LoraConfig& lora, const std::vector<std::string>& modules) {
+std::string adapter_config(const RunDescription& run, const LoraConfig& lora, const std::vector<std::string>& modules,
+                           bool transposed) {
   // PEFT matches targets against the ends of names. Where ours mean something else, the modules are spelled out.
   const bool targets_carry_over = std::ranges::all_of(modules, [&](const std::string& module) {
     return std::ranges::any_of(lora.targets,
@@ -220,7 +217,7 @@ std::string adapter_config(const RunDescription& run, const LoraConfig& lora, co
   config["lora_alpha"] = whole ? Json(static_cast<std::int64_t>(lora.alpha)) : Json(lora.alpha);
   config["lora_dropout"] = 0.0;
   config["target_modules"] = targets_carry_over ? lora.targets : modules;
-  config["fan_in_fan_out"] = stores_transposed(run);
+  config["fan_in_fan_out"] = transposed;
   config["bias"] = "none";
   config["inference_mode"] = true;
   return pretty(config);

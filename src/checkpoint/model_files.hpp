@@ -33,11 +33,9 @@ struct GenerationConfig {
 
 GenerationConfig read_generation_config(const fs::path& folder);
 
-/// Whether the model's linear layers store their weights as [in, out], as GPT-2's do.
-bool stores_transposed(const RunDescription& run);
-
 /// PEFT's adapter_config.json.
-std::string adapter_config(const RunDescription& run, const LoraConfig& lora, const std::vector<std::string>& modules);
+std::string adapter_config(const RunDescription& run, const LoraConfig& lora, const std::vector<std::string>& modules,
+                           bool transposed);
 
 /// model.safetensors.index.json, from the tensors of each file.
 std::string safetensors_index(const std::map<std::string, std::vector<StoredTensor>>& files);

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <set>
 
 #include "checkpoint/finite.hpp"
@@ -19,18 +18,9 @@ namespace {
 
 constexpr const char* usual_index = "model.safetensors.index.json";
 constexpr std::string_view head_name = "lm_head.weight";
-/// A model that was saved without its head leaves these out of its names.
-constexpr std::array<std::string_view, 2> base_prefixes{"model.", "transformer."};
 
 bool ends_with_any(std::string_view name, std::initializer_list<std::string_view> endings) {
   return std::ranges::any_of(endings, [&](std::string_view ending) { return name.ends_with(ending); });
-}
-
-bool is_embedding(std::string_view name) { return ends_with_any(name, {"embed_tokens.weight", "wte.weight"}); }
-
-/// Constants that older versions of Transformers saved beside the weights.
-bool is_stale_buffer(std::string_view name) {
-  return ends_with_any(name, {"rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", "position_ids"});
 }
 
 /// "model.layers.3." for a tensor of a block, and nothing for the others.
@@ -126,7 +116,7 @@ bool awaits_weights(const fs::path& folder) {
   });
 }
 
-ModelFolder::ModelFolder(const fs::path& folder) : folder_(folder) {
+ModelFolder::ModelFolder(const fs::path& folder, FileNames names) : folder_(folder), names_(std::move(names)) {
   for (const std::string& file : weight_files(folder)) {
     const FileStamp stamp(folder / file);
     for (const StoredTensor& tensor : read_safetensors_header(folder / file)) {
@@ -141,11 +131,9 @@ ModelFolder::ModelFolder(const fs::path& folder) : folder_(folder) {
 
 const ModelFolder::Entry* ModelFolder::find(const std::string& name) const {
   std::vector<std::string> spellings{name};
-  for (const std::string_view prefix : base_prefixes) {
-    if (name.starts_with(prefix)) spellings.push_back(name.substr(prefix.size()));
-  }
+  if (name.starts_with(names_.base)) spellings.push_back(name.substr(names_.base.size()));
   // Of two tied tensors, a file may keep either.
-  if (is_embedding(name)) spellings.emplace_back(head_name);
+  if (name == names_.embedding) spellings.emplace_back(head_name);
   for (const std::string& spelling : spellings) {
     if (const auto found = entries_.find(spelling); found != entries_.end()) return &found->second;
   }
@@ -163,8 +151,8 @@ bool ModelFolder::head_repeats(const Entry& head, const Entry& embedding) const 
   std::vector<float> theirs(count);
   for (std::int64_t sample = 0; sample < samples; ++sample) {
     const Range range = Range{0, count}.shifted((elements - count) * sample / (samples - 1));
-    read(head.tensor.name, StateKind::weights, range, {ours.data(), DType::f32, count});
-    read(embedding.tensor.name, StateKind::weights, range, {theirs.data(), DType::f32, count});
+    read(head.tensor.name, weights_kind, range, {ours.data(), DType::f32, count});
+    read(embedding.tensor.name, weights_kind, range, {theirs.data(), DType::f32, count});
     if (ours != theirs) return false;
   }
   return true;
@@ -187,7 +175,7 @@ std::vector<std::string> ModelFolder::check(const Parameters& parameters, const 
         continue;
       }
       used_blocks.insert(block_of(entry->tensor.name));
-      if (is_embedding(wanted.name)) embedding = entry;
+      if (wanted.name == names_.embedding) embedding = entry;
       if (!floating_dtype(entry->tensor.dtype)) {
         quantised.push_back(fmt::format("tensor {} is stored as {:.20}", wanted.name, entry->tensor.dtype));
       } else if (entry->tensor.shape != wanted.shape) {
@@ -198,12 +186,14 @@ std::vector<std::string> ModelFolder::check(const Parameters& parameters, const 
   }
 
   const std::string where = folder_.string();
-  const bool depth_is_inline = model.keys.contains("num_hidden_layers") || model.keys.contains("n_layer");
+  const bool depth_is_inline =
+      std::ranges::any_of(names_.depth_keys, [&](const std::string& key) { return model.keys.contains(key); });
   std::vector<std::string> unexpected;
   std::vector<std::string> notices;
   std::set<std::string_view> dropped_blocks;
   for (const auto& [name, entry] : entries_) {
-    if (used.contains(&entry) || is_stale_buffer(name)) continue;
+    const auto ends_name = [&](const std::string& ending) { return name.ends_with(ending); };
+    if (used.contains(&entry) || std::ranges::any_of(names_.stale, ends_name)) continue;
     if (name == head_name && embedding != nullptr) {
       if (head_repeats(entry, *embedding)) continue;
       if (model.keys.contains("tie_word_embeddings")) {
@@ -244,11 +234,11 @@ std::string ModelFolder::fingerprint() const {
 }
 
 bool ModelFolder::holds(const std::string& name, StateKind kind) const {
-  return kind == StateKind::weights && find(name) != nullptr;
+  return kind == weights_kind && find(name) != nullptr;
 }
 
 void ModelFolder::read(const std::string& name, StateKind kind, Range elements, Elements into) const {
-  expect(kind == StateKind::weights && into.count == elements.size(), "weights are read into room of their size");
+  expect(kind == weights_kind && into.count == elements.size(), "weights are read into room of their size");
   const Entry* entry = find(name);
   const auto dtype = entry == nullptr ? std::nullopt : floating_dtype(entry->tensor.dtype);
   if (!dtype || elements.begin < 0 || elements.end * size_of(*dtype) > entry->tensor.bytes.size()) {

@@ -9,6 +9,7 @@
 #include "checkpoint/safetensors.hpp"
 #include "checkpoint/tensor_source.hpp"
 #include "config/config.hpp"
+#include "graph/file_names.hpp"
 #include "graph/parameter.hpp"
 #include "support/error.hpp"
 #include "support/file_stamp.hpp"
@@ -26,7 +27,7 @@ bool awaits_weights(const fs::path& folder);
 class ModelFolder final : public TensorSource {
  public:
   /// Reads the headers only. Absent, pickled or broken weights are an InputError.
-  explicit ModelFolder(const fs::path& folder);
+  explicit ModelFolder(const fs::path& folder, FileNames names = {});
 
   /// Reports missing, mis-shaped and unexpected tensors by name, and returns notices. Adapters are not expected.
   std::vector<std::string> check(const Parameters& parameters, const ModelConfig& model, Problems& problems) const;
@@ -47,6 +48,7 @@ class ModelFolder final : public TensorSource {
   [[nodiscard]] bool head_repeats(const Entry& head, const Entry& embedding) const;
 
   fs::path folder_;
+  FileNames names_;
   std::map<std::string, Entry> entries_;
 };
 

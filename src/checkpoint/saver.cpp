@@ -70,10 +70,9 @@ ShardLayout lay_out_shard(const std::vector<Piece>& pieces) {
   std::vector<StoredTensor> stored;
   for (const std::size_t i : order) {
     const Piece& piece = pieces[i];
-    stored.push_back(
-        {fmt::format("{}/{}/{}:{}", name_of(piece.kind), piece.name, piece.elements.begin, piece.elements.end),
-         stored_name_of(piece.dtype),
-         {piece.elements.size()}});
+    stored.push_back({fmt::format("{}/{}/{}:{}", piece.kind, piece.name, piece.elements.begin, piece.elements.end),
+                      stored_name_of(piece.dtype),
+                      {piece.elements.size()}});
   }
   ShardLayout layout{lay_out_safetensors(stored)};
   for (std::size_t i = 0; i < order.size(); ++i) layout.places.push_back({order[i], stored[i].bytes});
@@ -177,10 +176,10 @@ class Saver::Work {
   }
 
   void require_finite(const Piece& piece, Elements values) const {
-    const DType dtype = piece.kind == StateKind::weights ? options_.run.dtype : piece.dtype;
+    const DType dtype = piece.kind == weights_kind ? options_.run.dtype : piece.dtype;
     if (all_finite(values.data, values.dtype, values.count, dtype)) return;
     throw RunError("in {}, the {} of {} are not finite, so the run has diverged; {}", name_of(dtype),
-                   piece.kind == StateKind::weights ? "weights" : "moments", piece.name, advice_on_divergence);
+                   piece.kind == weights_kind ? "weights" : "moments", piece.name, advice_on_divergence);
   }
 
   /// Fills `into` with a range of the file's bytes.
@@ -247,9 +246,7 @@ class Saver::Work {
     for (const ShardLayout::Place& place : layout_.places) {
       const Piece& piece = options_.pieces[place.piece];
       if (part.tensors.empty() || part.tensors.back().name != piece.name) part.tensors.push_back({piece.name});
-      part.tensors.back()
-          .pieces.at(static_cast<std::size_t>(piece.kind))
-          .push_back({piece.elements, piece.dtype, options_.rank, place.bytes.begin});
+      part.tensors.back().pieces[piece.kind].push_back({piece.elements, piece.dtype, options_.rank, place.bytes.begin});
     }
     return format_manifest(part);
   }

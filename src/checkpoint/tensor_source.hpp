@@ -2,13 +2,15 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "support/dtype.hpp"
 
 namespace zt {
 
-/// What is kept for each element of a tensor. SGD's momentum is its first moment.
-enum class StateKind : std::uint8_t { weights, first_moment, second_moment };
+/// Names what is kept for each element of a tensor: its weights, or one of the optimizer's tensors.
+using StateKind = std::string_view;
+inline constexpr StateKind weights_kind = "weights";
 
 /// Stored tensors, by their Hugging Face names. Reading takes a few MiB of memory, whatever the range.
 class TensorSource {

@@ -9,15 +9,11 @@
 
 namespace zt {
 
-/// The sets of ranks that a rank communicates in. All ranks create and exercise theirs in this order.
-enum class Team : std::uint8_t {
-  world,
-  replicas,  ///< The ranks of this pipeline stage.
-  pipeline,  ///< This replica's stages.
-  ends,      ///< This replica's first and last stage, where they share a tied tensor.
-};
+/// Numbers the sets of ranks that a rank communicates in; a plan may add more. All ranks create and exercise theirs in
+/// this order.
+enum class Team : std::uint8_t { world, pipeline };
 
-/// For each Team, in order, the world ranks of its members, ascending. Empty where this rank is in no such team.
+/// For each Team, the world ranks of its members, ascending. Empty where this rank is in no such team.
 using Teams = std::vector<std::vector<int>>;
 
 /// Memory to send to, or receive from, a member of a team. `peer` is its index in the team.

@@ -1,17 +1,16 @@
 comm_sources = files(
-  'agreement.cpp',
-  'channel.cpp',
   'cpu/communicator.cpp',
   'cpu/connect.cpp',
   'cpu/shared_memory.cpp',
-  'hostile.cpp',
-  'hub.cpp',
-  'lifeline.cpp',
-  'network.cpp',
-  'session.cpp',
+  'rendezvous/agreement.cpp',
+  'rendezvous/channel.cpp',
+  'rendezvous/coordinator.cpp',
+  'rendezvous/lifeline.cpp',
+  'rendezvous/network.cpp',
+  'rendezvous/session.cpp',
 )
 comm_uses = [support_dep, torch_link_dep]
-comm_libtorch_sources = files('cpu/gloo.cpp', 'store.cpp')
+comm_libtorch_sources = files('cpu/gloo.cpp', 'rendezvous/store.cpp')
 comm_libtorch_uses = [support_dep, torch_dep]
 subdir('cuda')
 

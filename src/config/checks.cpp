@@ -85,6 +85,17 @@ std::string multiples_around(std::int64_t value, std::int64_t step) {
 
 std::string ranks_text(int replicas) { return counted(replicas, "data-parallel rank"); }
 
+void check_shard_size(ConfigDraft& draft, int replicas) {
+  const ZeroConfig& zero = draft.config.zero;
+  if (zero.stage == 0 || zero.shard_size == 0 || replicas % zero.shard_size == 0) return;
+  int below = std::min(zero.shard_size, replicas);
+  while (replicas % below != 0) --below;
+  draft.refuse(
+      "zero.shard_size",
+      fmt::format("zero.shard_size = {} does not divide the {} of this job; {} would work, or 0 for all of them",
+                  zero.shard_size, ranks_text(replicas), below));
+}
+
 void check_product(ConfigDraft& draft, int replicas) {
   const BatchConfig& batch = draft.config.batch;
   // In double, since three sizes within their limits can still overflow.
@@ -179,6 +190,7 @@ void fit_to_ranks(ConfigDraft& draft, int world_size) {
     return doubts(draft, {"pipeline.stages", "batch.global_size", "batch.micro_size", "batch.accumulation_steps"});
   };
   const int replicas = world_size / stages;
+  if (!doubts(draft, {"pipeline.stages", "zero.stage"})) check_shard_size(draft, replicas);
   if (!in_doubt()) {
     if (batch.global_size == 0) {
       batch.accumulation_steps = std::max<std::int64_t>(batch.accumulation_steps, 1);

@@ -104,6 +104,7 @@ struct LrScheduleConfig {
 
 struct ZeroConfig {
   int stage = 1;
+  int shard_size = 0;  ///< 0 is all data-parallel ranks.
   bool round_robin_gradients = false;
   bool overlap_comm = true;
   bool contiguous_gradients = true;

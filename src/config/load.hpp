@@ -43,6 +43,9 @@ int world_size_of(const Config& config);
 /// Keys that were set and have no effect, and choices that run as another.
 std::vector<std::string> config_notices(const Config& config, int world_size);
 
+/// "ZeRO-3 in groups of 8".
+std::string describe_zero(const Config& config);
+
 /// The resolved config, with absolute paths. It runs as it is, with no notice that the original did not have.
 std::string to_toml(const Config& config);
 

@@ -86,6 +86,14 @@ std::vector<std::string> config_notices(const Config& config, int world_size) {
                     "with --nproc-per-node",
                     config.zero.stage));
   }
+  const int shards = config.zero.stage > 0 ? config.zero.shard_size : 0;
+  const int per_node = config.launch.nproc_per_node;
+  if (shards > 0 && per_node % shards != 0 && shards % per_node != 0) {
+    notices.push_back(
+        fmt::format("zero.shard_size = {} makes groups that straddle nodes of {} ranks; a divisor or a multiple of {} "
+                    "sends less between them",
+                    shards, per_node, per_node));
+  }
   if (config.compile == CompileMode::off && config.pipeline.schedule == Schedule::zero_bubble) {
     notices.emplace_back(R"(pipeline.schedule = "zero_bubble" runs as "1f1b" under compile.mode = "off")");
   }
@@ -93,6 +101,12 @@ std::vector<std::string> config_notices(const Config& config, int world_size) {
     notices.emplace_back(R"(activation_checkpointing.mode = "selective" runs as "full" under compile.mode = "off")");
   }
   return notices;
+}
+
+std::string describe_zero(const Config& config) {
+  const ZeroConfig& zero = config.zero;
+  return fmt::format("ZeRO-{}{}", zero.stage,
+                     zero.stage > 0 && zero.shard_size > 0 ? fmt::format(" in groups of {}", zero.shard_size) : "");
 }
 
 std::string to_toml(const Config& config) {

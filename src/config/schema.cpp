@@ -169,6 +169,10 @@ void add_zero(Keys& keys, ZeroConfig& zero) {
            "What is sharded among data-parallel ranks: nothing (0), optimizer state (1), also gradients (2), also "
            "parameters (3).",
            may_differ);
+  keys.add("zero.shard_size", whole(zero.shard_size, 0, 1 << 30),
+           "How many data-parallel ranks share out one copy of the state, such as those of a node; 0 is all. Gradients "
+           "cross between such groups once a step.",
+           may_differ, {zero.stage == 0, "at ZeRO stage 0", true});
   keys.add("zero.round_robin_gradients", flag(zero.round_robin_gradients),
            "Deals whole tensors to their owners in turn. Otherwise each bucket is cut into equal slices.", may_differ,
            {zero.stage == 0 || zero.stage == 3, "at ZeRO stages 0 and 3", true});

@@ -158,6 +158,10 @@ Digest& Digest::add(std::int64_t number) { return add_bytes(bytes_in(number)); }
 Digest& Digest::add(std::string_view text) { return add(std::ssize(text)).add_bytes(std::as_bytes(std::span(text))); }
 
 Digest& Digest::add(const File& file, Range bytes, std::int64_t limit_bytes) {
+  return add([&](std::int64_t at, std::span<std::byte> into) { file.read_at(at, into); }, bytes, limit_bytes);
+}
+
+Digest& Digest::add(const ReadAt& read_at, Range bytes, std::int64_t limit_bytes) {
   const bool whole = bytes.size() <= std::max(limit_bytes, 2 * sample_bytes);
   std::vector<std::byte> block(std::min(bytes.size(), whole ? 16 * sample_bytes : sample_bytes));
   if (block.empty()) return *this;
@@ -167,7 +171,7 @@ Digest& Digest::add(const File& file, Range bytes, std::int64_t limit_bytes) {
   for (std::int64_t i = 0; i < blocks; ++i) {
     const std::int64_t at = !whole && i == blocks - 1 ? bytes.end - sample_bytes : bytes.begin + (i * stride);
     const std::span<std::byte> part = std::span(block).first(std::min(std::ssize(block), bytes.end - at));
-    file.read_at(at, part);
+    read_at(at, part);
     add_bytes(part);
   }
   return *this;

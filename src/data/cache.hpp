@@ -29,6 +29,8 @@ class Digest {
   Digest& add(std::string_view text);
   /// Adds some of a file's bytes: all if they are at most `limit_bytes`, or else that many, from evenly spread places.
   Digest& add(const File& file, Range bytes, std::int64_t limit_bytes);
+  using ReadAt = std::function<void(std::int64_t offset, std::span<std::byte> into)>;
+  Digest& add(const ReadAt& read_at, Range bytes, std::int64_t limit_bytes);
   [[nodiscard]] std::string hex() const;
 
  private:

@@ -18,7 +18,7 @@ struct ShownToken {
   Token id;
   bool trained;
 };
-using Segment = std::vector<ShownToken>;
+using Example = std::vector<ShownToken>;
 
 /// A row's positions before its padding.
 std::size_t used_length(const Row& row) {
@@ -27,17 +27,17 @@ std::size_t used_length(const Row& row) {
   return used;
 }
 
-/// A token is trained if the position before it has it as its label. A segment's last label is no input.
-std::vector<Segment> segments_of(const Row& row, std::size_t used) {
-  std::vector<Segment> segments;
+/// A token is trained if the position before it has it as its label. An example's last label is no input.
+std::vector<Example> examples_of(const Row& row, std::size_t used) {
+  std::vector<Example> examples;
   for (std::size_t at = 0; at < used; ++at) {
     const bool starts = row.positions[at] == 0;
-    if (starts) segments.emplace_back();
-    segments.back().push_back({row.tokens[at], !starts && row.labels[at - 1] != no_label});
+    if (starts) examples.emplace_back();
+    examples.back().push_back({row.tokens[at], !starts && row.labels[at - 1] != no_label});
     const bool ends = at + 1 == used || row.positions[at + 1] == 0;
-    if (ends && row.labels[at] != no_label) segments.back().push_back({row.labels[at], true});
+    if (ends && row.labels[at] != no_label) examples.back().push_back({row.labels[at], true});
   }
-  return segments;
+  return examples;
 }
 
 std::string marked(std::string_view text, const PreviewStyle& style) {
@@ -73,10 +73,10 @@ std::string spelled_run(std::span<const ShownToken> run, const PreviewStyle& sty
   return style.tokenizer ? text + shown_as_text(plain, *style.tokenizer) : text;
 }
 
-std::string spelled(const Segment& segment, const PreviewStyle& style) {
+std::string spelled(const Example& example, const PreviewStyle& style) {
   std::string text;
-  for (auto next = segment.begin(); next != segment.end();) {
-    const auto end = std::ranges::find(next, segment.end(), !next->trained, &ShownToken::trained);
+  for (auto next = example.begin(); next != example.end();) {
+    const auto end = std::ranges::find(next, example.end(), !next->trained, &ShownToken::trained);
     if (!style.tokenizer && !text.empty()) text += ' ';
     const std::string run = spelled_run({next, end}, style);
     text += next->trained ? marked(run, style) : run;
@@ -95,14 +95,14 @@ std::string preview_legend(const PreviewStyle& style) {
 
 std::string preview_text(std::int64_t sample, const Row& row, const PreviewStyle& style) {
   const std::size_t used = used_length(row);
-  const std::vector<Segment> segments = segments_of(row, used);
+  const std::vector<Example> examples = examples_of(row, used);
   const auto trained = std::ssize(row.labels) - std::ranges::count(row.labels, no_label);
   std::string text = fmt::format("== sample {}: {} of {} positions trained", sample, trained, row.tokens.size());
-  if (segments.size() > 1) text += fmt::format(", {} examples", segments.size());
+  if (examples.size() > 1) text += fmt::format(", {} examples", examples.size());
   if (used < row.tokens.size()) text += fmt::format(", {} of padding", row.tokens.size() - used);
   text += '\n';
-  for (const Segment& segment : segments) {
-    text += fmt::format("{}{}\n", &segment == segments.data() ? "" : "-- next example\n", spelled(segment, style));
+  for (const Example& example : examples) {
+    text += fmt::format("{}{}\n", &example == examples.data() ? "" : "-- next example\n", spelled(example, style));
   }
   return text;
 }

@@ -25,10 +25,6 @@ void Executor::run(const Program& program, const StepActions& actions, const Obs
   if (observer) observer(program, length);
 }
 
-Elements Executor::bucket_in(BucketId bucket, const BucketBuffer& data) const {
-  return parts_.state.buffer(data.buffer).slice(Range{0, layout_.buckets[bucket].whole().size()}.shifted(data.offset));
-}
-
 Elements Executor::parameter_in(ParamId parameter, BufferId group) const {
   return parts_.state.buffer(group).slice(places_[parameter]);
 }
@@ -41,6 +37,7 @@ void Executor::execute(const Compute& compute) {
                                         : parts_.batches.micro_batch(compute.micro_batch),
                 .parameters = parameters_};
   call.batch.loss_sum = actions_->loss_sum;
+  call.batch.sampling = actions_->sampling;
   replay_key_.assign({static_cast<std::uintptr_t>(compute.unit.value), static_cast<std::uintptr_t>(compute.phase)});
   const Segments& segments = call.batch.segments;
   for (const std::int64_t size : {segments.rows_per_part, segments.count, segments.longest})
@@ -71,37 +68,30 @@ void Executor::execute(const Compute& compute) {
   }
 }
 
-void Executor::execute(const Gather& gather) {
-  tickets_[gather.transfer] =
-      start_gather(parts_.state, parts_.communicator, gather.bucket, parts_.state.buffer(gather.into));
+void Executor::execute(const Collective& collective) {
+  const std::vector<Axes>& teams = parts_.plan.teams;
+  const auto team = static_cast<Team>(std::ranges::find(teams, collective.axes) - teams.begin());
+  const Elements data = parts_.state.view(collective.bucket, collective.data);
+  const std::vector<std::int64_t>& bounds = layout_.buckets[collective.bucket].bounds;
+  Ticket& ticket = tickets_[collective.transfer];
+  switch (collective.kind) {
+    case Collective::Kind::all_gather:
+      ticket =
+          parts_.communicator->all_gather(team, parts_.state.view(collective.bucket, collective.source), data, bounds);
+      break;
+    case Collective::Kind::reduce_scatter:
+      ticket = parts_.communicator->reduce_scatter(team, data, bounds);
+      break;
+    case Collective::Kind::all_reduce:
+      ticket = parts_.communicator->all_reduce(team, data);
+  }
 }
 
-void Executor::execute(const Narrow& narrow) {
-  parts_.device.kernels().combine(
-      {.out = as_row(bucket_in(narrow.bucket, narrow.into)), .a = as_row(bucket_in(narrow.bucket, narrow.from))});
-}
-
-void Executor::execute(const Reduce& reduce) {
-  const Elements data = bucket_in(reduce.bucket, reduce.data);
-  tickets_[reduce.transfer] =
-      layout_.zero_stage == 0
-          ? parts_.communicator.all_reduce(Team::replicas, data)
-          : parts_.communicator.reduce_scatter(Team::replicas, data, layout_.buckets[reduce.bucket].bounds);
-}
-
-void Executor::execute(const Collect& collect) {
-  const Range owned = layout_.owned(collect.bucket, parts_.state.replica());
-  if (owned.empty()) return;
-  const Range within = owned.shifted(-layout_.buckets[collect.bucket].whole().begin);
-  const Matrix shard = as_row(parts_.state.slice(parts_.state.shard(collect.bucket).gradient));
-  parts_.device.kernels().combine({.out = shard,
-                                   .a = as_row(bucket_in(collect.bucket, collect.from).slice(within)),
-                                   .b = collect.overwrite ? Matrix{} : shard});
-}
-
-void Executor::execute(const SumShared& sum) {
-  tickets_[sum.transfer] =
-      parts_.communicator.all_reduce(Team::ends, parts_.state.slice(parts_.state.shard(sum.bucket).gradient));
+void Executor::execute(const Copy& copy) {
+  const Matrix into = as_row(parts_.state.view(copy.bucket, copy.into));
+  if (into.columns == 0) return;
+  parts_.device.kernels().run(
+      CombineArgs{into, as_row(parts_.state.view(copy.bucket, copy.from)), copy.adds ? into : Matrix{}});
 }
 
 void Executor::execute(const Exchange& exchange) {
@@ -112,26 +102,15 @@ void Executor::execute(const Exchange& exchange) {
   };
   fill(sends_, exchange.sends);
   fill(receives_, exchange.receives);
-  tickets_[exchange.transfer] = parts_.communicator.exchange(Team::pipeline, sends_, receives_);
+  tickets_[exchange.transfer] = parts_.communicator->exchange(Team::pipeline, sends_, receives_);
 }
 
-void Executor::execute(const Wait& wait) { parts_.communicator.wait(tickets_[wait.transfer]); }
+void Executor::execute(const Wait& wait) { parts_.communicator->wait(tickets_[wait.transfer]); }
 
 Teams teams_of(const Plan& plan, int rank) {
-  const Mesh& mesh = plan.mesh;
-  const int own_stage = mesh.stage_of(rank);
-  std::vector<int> world;
-  std::vector<int> replicas;
-  std::vector<int> pipeline;
-  for (int other = 0; other < mesh.world_size(); ++other) {
-    world.push_back(other);
-    if (mesh.stage_of(other) == own_stage) replicas.push_back(other);
-    if (mesh.replica_of(other) == mesh.replica_of(rank)) pipeline.push_back(other);
-  }
-  std::vector<int> ends;
-  if (std::ranges::any_of(plan.stages[own_stage].layout.groups, &Group::shared))
-    ends = {pipeline.front(), pipeline.back()};
-  return {world, replicas, pipeline, ends};
+  Teams teams;
+  for (const Axes axes : plan.teams) teams.push_back(plan.mesh.members(axes, rank));
+  return teams;
 }
 
 }  // namespace zt

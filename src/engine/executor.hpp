@@ -18,19 +18,21 @@ struct StepActions {
   double* loss_sum = nullptr;  ///< On the device.
   std::function<void()> agree;
   std::function<void(BucketId)> update;
+  NextToken sampling;
 };
 
 /// Runs programs, one instruction after another. It decides nothing: the plan has.
 class Executor {
  public:
   struct Parts {
+    const Plan& plan;
     const ModelProfile& model;
     const RankState& state;
     Batches& batches;
     UnitRunner& runner;
     Device& device;
-    Communicator& communicator;
-    bool replays = false;  ///< Whether units run through Device::replay.
+    Communicator* communicator = nullptr;  ///< A world of one needs none.
+    bool replays = false;                  ///< Whether units run through Device::replay.
   };
 
   explicit Executor(const Parts& parts);
@@ -39,18 +41,14 @@ class Executor {
 
  private:
   void execute(const Compute& compute);
-  void execute(const Gather& gather);
-  void execute(const Narrow& narrow);
-  void execute(const Reduce& reduce);
-  void execute(const Collect& collect);
-  void execute(const SumShared& sum);
+  void execute(const Collective& collective);
+  void execute(const Copy& copy);
   void execute(const Exchange& exchange);
   void execute(const Wait& wait);
   void execute(const Release& /*release*/) {}
   void execute(const Agree& /*agree*/) { actions_->agree(); }
   void execute(const Update& update) { actions_->update(update.bucket); }
 
-  [[nodiscard]] Elements bucket_in(BucketId bucket, const BucketBuffer& data) const;
   [[nodiscard]] Elements parameter_in(ParamId parameter, BufferId group) const;
 
   Parts parts_;

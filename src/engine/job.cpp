@@ -28,11 +28,7 @@ bool passes(Problems& problems, const Check& check) {
     check();
     return true;
   } catch (const InputError& error) {
-    const std::string_view text = error.what();
-    const std::size_t colon = text.find(": ");
-    // Its text already starts with the place that it blames, unless it is about no file.
-    problems.add(colon == std::string_view::npos ? "zerotrain" : text.substr(0, colon),
-                 colon == std::string_view::npos ? text : text.substr(colon + 2));
+    problems.add(error);
     return false;
   }
 }
@@ -97,7 +93,7 @@ bool open_model(Job& job, Fetch fetch, Problems& problems) {
                                 ? "the model's weights are fetched when training starts, and checked then"
                                 : job.model_folder.string() + " has no weights yet, which training needs");
     } else {
-      append(job.notices, ModelFolder(job.model_folder).check(job.model.parameters, wanted, problems));
+      append(job.notices, ModelFolder(job.model_folder, job.model.files).check(job.model.parameters, wanted, problems));
     }
   });
   return true;
@@ -169,7 +165,7 @@ Job prepare_job(const JobRequest& request) {
   if (const int examples = job.data.examples_per_row(); examples > 1) {
     job.compiled = compile(job.model, compile_options(config, gpu, examples));
   }
-  verify(job.plan, job.profile());
+  verify(job.plan, job.compiled);
   job.last_step = last_step_of(config, *job.data.train);
   append(job.notices, config_notices(config, world_size_of(config)));
   append(job.notices, speed_notices(config, job.compiled));

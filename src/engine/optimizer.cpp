@@ -57,26 +57,27 @@ RunState after_step(const Config& config, RunState state, const Verdict& verdict
   return state;
 }
 
-void update_segments(Kernels& kernels, const OptimizerConfig& optimizer, const Parameters& parameters,
-                     std::span<const Segment> segments, const Verdict& verdict, double lr, std::int64_t update) {
+void update_slices(Kernels& kernels, const OptimizerConfig& optimizer, const Parameters& parameters,
+                   std::span<const StateSlice> slices, const Verdict& verdict, double lr, std::int64_t update) {
   const bool adamw = optimizer.type == OptimizerType::adamw;
-  for (const Segment& segment : segments) {
-    const UpdateArgs args{.master = segment.master,
-                          .weights = segment.weights.data == segment.master.data ? Elements{} : segment.weights,
-                          .gradient = segment.gradient,
-                          .first_moment = segment.first_moment,
-                          .second_moment = segment.second_moment,
+  for (const StateSlice& slice : slices) {
+    const auto state = [&](std::size_t i) { return i < slice.optimizer.size() ? slice.optimizer[i] : Elements{}; };
+    const UpdateArgs args{.master = slice.master,
+                          .weights = slice.weights.data == slice.master.data ? Elements{} : slice.weights,
+                          .gradient = slice.gradient,
+                          .first_moment = state(0),
+                          .second_moment = state(1),
                           .gradient_scale = static_cast<float>(verdict.gradient_scale),
                           .lr = lr,
-                          .weight_decay = parameters[segment.parameter].decays() ? optimizer.weight_decay : 0,
+                          .weight_decay = parameters[slice.parameter].decays() ? optimizer.weight_decay : 0,
                           .beta1 = adamw ? optimizer.betas[0] : optimizer.momentum,
                           .beta2 = optimizer.betas[1],
                           .eps = optimizer.eps,
                           .step = update};
     if (adamw) {
-      kernels.adamw(args);
+      kernels.run(AdamwArgs{args});
     } else {
-      kernels.sgd(args);
+      kernels.run(SgdArgs{args});
     }
   }
 }

@@ -34,7 +34,7 @@ Verdict verdict_without_labels();
 RunState after_step(const Config& config, RunState state, const Verdict& verdict);
 
 /// Applies the optimizer for the `update`-th time, counted from 1.
-void update_segments(Kernels& kernels, const OptimizerConfig& optimizer, const Parameters& parameters,
-                     std::span<const Segment> segments, const Verdict& verdict, double lr, std::int64_t update);
+void update_slices(Kernels& kernels, const OptimizerConfig& optimizer, const Parameters& parameters,
+                   std::span<const StateSlice> slices, const Verdict& verdict, double lr, std::int64_t update);
 
 }  // namespace zt

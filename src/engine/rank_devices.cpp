@@ -4,7 +4,7 @@
 
 #include "checkpoint/model_folder.hpp"
 #include "engine/cuda/cuda_device.hpp"
-#include "engine/cuda/kernel_check.hpp"
+#include "engine/doctor/kernel_check.hpp"
 #include "engine/executor.hpp"
 #include "support/machine.hpp"
 

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "comm/session.hpp"
+#include "comm/rendezvous/session.hpp"
 #include "engine/device.hpp"
 #include "engine/job.hpp"
 

@@ -7,15 +7,15 @@
 namespace zt {
 namespace {
 
-/// Calls visit(tensor, range within the tensor, range within the segment) for each named tensor that a segment
+/// Calls visit(tensor, range within the tensor, range within the slice) for each named tensor that a slice
 /// touches, in runs of at most `longest` elements.
 template <class Visit>
-void for_each_named_run(const Parameter& parameter, const Segment& segment, std::int64_t longest, const Visit& visit) {
+void for_each_named_run(const Parameter& parameter, const StateSlice& slice, std::int64_t longest, const Visit& visit) {
   for (const NamedTensor& tensor : parameter.parts) {
-    const Range shared = overlap(tensor.elements, segment.elements);
+    const Range shared = overlap(tensor.elements, slice.elements);
     for (std::int64_t begin = shared.begin; begin < shared.end; begin += longest) {
       const Range run{begin, std::min(begin + longest, shared.end)};
-      visit(tensor, run.shifted(-tensor.elements.begin), run.shifted(-segment.elements.begin));
+      visit(tensor, run.shifted(-tensor.elements.begin), run.shifted(-slice.elements.begin));
     }
   }
 }
@@ -45,9 +45,10 @@ class Staging {
 }  // namespace
 
 RankState::RankState(const Plan& plan, const Parameters& parameters, int rank, Device& device)
-    : stage_(plan.stages.at(plan.mesh.stage_of(rank))),
+    : plan_(plan),
+      stage_(plan.stages.at(plan.mesh.stage_of(rank))),
       parameters_(parameters),
-      replica_(plan.mesh.replica_of(rank)),
+      rank_(rank),
       device_(device) {
   const auto allocate = [&](std::int64_t bytes) {
     // Never of size 0, so that no data always means that there is no such state.
@@ -55,54 +56,54 @@ RankState::RankState(const Plan& plan, const Parameters& parameters, int rank, D
   };
   std::byte* const arena = allocate(stage_.arena_bytes);
   for (const Buffer& buffer : stage_.buffers) {
-    Elements memory{nullptr, buffer.dtype, buffer.elements_on(replica_)};
+    Elements memory{nullptr, buffer.dtype, buffer.elements_on(plan.mesh, rank)};
     memory.data = buffer.lifetime == Lifetime::transient ? arena + buffer.arena_offset_bytes : allocate(memory.bytes());
     buffers_.add(memory);
   }
   const Layout& layout = stage_.layout;
   for (const BucketId id : layout.buckets.ids()) {
-    const Bucket& bucket = layout.buckets[id];
-    shards_.add(shard_of(stage_, id, replica_));
-    owned_.add(segments(id, layout.owned(id, replica_)));
-    if (layout.groups[bucket.group].shared && plan.mesh.stage_of(rank) != 0) continue;
-    const std::vector<Segment> part = segments(id, bucket.part(replica_));
+    owned_.add(slices(id, layout.owned(id, plan.mesh, rank)));
+    const std::vector<StateSlice> part = slices(id, layout.counted(id, plan.mesh, rank));
     counted_.insert(counted_.end(), part.begin(), part.end());
   }
 }
 
-Elements RankState::slice(const Slice& slice) const {
-  return slice.buffer ? buffers_[slice.buffer].slice(slice.elements) : Elements{};
+Elements RankState::view(BucketId bucket, const BucketView& view) const {
+  return buffers_[view.buffer].slice(stage_.range_of(bucket, view, plan_.mesh, rank_));
 }
 
-std::vector<Segment> RankState::segments(BucketId bucket, Range of_group) const {
-  const Layout& layout = stage_.layout;
-  const Shard& shard = shards_[bucket];
-  std::vector<Segment> found;
-  for (const Placement& placement : layout.groups[layout.buckets[bucket].group].placements) {
+std::vector<StateSlice> RankState::slices(BucketId bucket, Range of_group) const {
+  const Group& group = stage_.layout.group_of(bucket);
+  const Residents& residents = group.residents;
+  const std::int64_t first = stage_.layout.owned(bucket, plan_.mesh, rank_).begin;
+  std::vector<StateSlice> found;
+  for (const Placement& placement : group.placements) {
     const Range shared = overlap(placement.elements, of_group);
     if (shared.empty()) continue;
-    const auto cut = [&](const Slice& state) {
-      return state.buffer ? slice(state).slice(shared.shifted(-layout.owned(bucket, replica_).begin)) : Elements{};
+    const auto cut = [&](BufferId buffer) {
+      return buffer ? view(bucket, stage_.own_part(bucket, buffer)).slice(shared.shifted(-first)) : Elements{};
     };
-    found.push_back({placement.parameter, shared.shifted(-placement.elements.begin), cut(shard.weights),
-                     cut(shard.master), cut(shard.gradient), cut(shard.first_moment), cut(shard.second_moment)});
+    // In fp32 the weights are their own master.
+    const BufferId master = residents.master || !group.trainable ? residents.master : residents.weights;
+    found.push_back({placement.parameter, shared.shifted(-placement.elements.begin), cut(residents.weights),
+                     cut(master), cut(residents.gradients)});
+    std::ranges::transform(residents.optimizer, std::back_inserter(found.back().optimizer), cut);
   }
   return found;
 }
 
 SavedPieces RankState::saved_pieces() const {
   SavedPieces saved;
-  for (const Segment& segment : counted_) {
-    const auto add = [&](const NamedTensor& tensor, Range of_tensor, Range of_segment) {
-      for (const auto& [kind, memory] : {std::pair(StateKind::weights, segment.most_exact_weights()),
-                                         std::pair(StateKind::first_moment, segment.first_moment),
-                                         std::pair(StateKind::second_moment, segment.second_moment)}) {
-        if (memory.data == nullptr) continue;
-        saved.pieces.push_back({tensor.name, kind, of_tensor, memory.dtype});
-        saved.memory.push_back(memory.slice(of_segment));
-      }
+  for (const StateSlice& slice : counted_) {
+    const auto add = [&](const NamedTensor& tensor, Range of_tensor, Range of_slice) {
+      const auto save = [&](std::string_view kind, Elements memory) {
+        saved.pieces.push_back({tensor.name, std::string(kind), of_tensor, memory.dtype});
+        saved.memory.push_back(memory.slice(of_slice));
+      };
+      save(weights_kind, slice.most_exact_weights());
+      for (std::size_t i = 0; i < slice.optimizer.size(); ++i) save(plan_.optimizer_state[i], slice.optimizer[i]);
     };
-    for_each_named_run(parameters_[segment.parameter], segment, segment.elements.size(), add);
+    for_each_named_run(parameters_[slice.parameter], slice, slice.elements.size(), add);
   }
   return saved;
 }
@@ -110,48 +111,34 @@ SavedPieces RankState::saved_pieces() const {
 void RankState::load(const TensorSource* source, bool with_moments, std::uint64_t seed) {
   Staging staging(device_);
   const auto holds = [&](const NamedTensor& tensor, StateKind kind) {
-    return source != nullptr && (with_moments || kind == StateKind::weights) && source->holds(tensor.name, kind);
+    return source != nullptr && (with_moments || kind == weights_kind) && source->holds(tensor.name, kind);
   };
-  for (const std::vector<Segment>& of_bucket : owned_) {
-    for (const Segment& segment : of_bucket) {
-      const auto fill = [&](const NamedTensor& tensor, Range of_tensor, Range of_segment) {
-        if (holds(tensor, StateKind::weights)) {
-          staging.read(*source, tensor.name, StateKind::weights, of_tensor);
+  for (const std::vector<StateSlice>& of_bucket : owned_) {
+    for (const StateSlice& slice : of_bucket) {
+      const auto fill = [&](const NamedTensor& tensor, Range of_tensor, Range of_slice) {
+        if (holds(tensor, weights_kind)) {
+          staging.read(*source, tensor.name, weights_kind, of_tensor);
         } else {
           initial_values(tensor, seed, of_tensor, staging.values(of_tensor.size()));
         }
-        staging.upload(segment.weights.slice(of_segment));
-        if (segment.master.data != nullptr && segment.master.data != segment.weights.data) {
-          staging.upload(segment.master.slice(of_segment));
+        staging.upload(slice.weights.slice(of_slice));
+        if (slice.master.data != nullptr && slice.master.data != slice.weights.data) {
+          staging.upload(slice.master.slice(of_slice));
         }
-        for (const auto& [kind, moment] : {std::pair(StateKind::first_moment, segment.first_moment),
-                                           std::pair(StateKind::second_moment, segment.second_moment)}) {
-          if (moment.data == nullptr) continue;
+        for (std::size_t i = 0; i < slice.optimizer.size(); ++i) {
+          const std::string& kind = plan_.optimizer_state[i];
+          const Elements moment = slice.optimizer[i];
           if (holds(tensor, kind)) {
             staging.read(*source, tensor.name, kind, of_tensor);
-            staging.upload(moment.slice(of_segment));
+            staging.upload(moment.slice(of_slice));
           } else {
-            device_.kernels().zero(moment.slice(of_segment));
+            device_.kernels().run(ZeroArgs{moment.slice(of_slice)});
           }
         }
       };
-      for_each_named_run(parameters_[segment.parameter], segment, Staging::run_elements, fill);
+      for_each_named_run(parameters_[slice.parameter], slice, Staging::run_elements, fill);
     }
   }
-}
-
-void RankState::share_weights(Communicator& communicator) const {
-  const Layout& layout = stage_.layout;
-  if (layout.zero_stage == 0 || layout.zero_stage == 3) return;
-  for (const BucketId bucket : layout.buckets.ids()) {
-    communicator.wait(start_gather(*this, communicator, bucket, buffers_[shards_[bucket].weights.buffer]));
-  }
-}
-
-Ticket start_gather(const RankState& state, Communicator& communicator, BucketId bucket, Elements group) {
-  const Bucket& parts = state.stage().layout.buckets[bucket];
-  return communicator.all_gather(Team::replicas, state.slice(state.shard(bucket).weights), group.slice(parts.whole()),
-                                 parts.bounds);
 }
 
 }  // namespace zt

@@ -6,17 +6,17 @@
 
 #include "checkpoint/manifest.hpp"
 #include "checkpoint/tensor_source.hpp"
-#include "comm/communicator.hpp"
 #include "engine/device.hpp"
 #include "plan/plan.hpp"
 
 namespace zt {
 
 /// The state of a run of elements of one parameter. What does not exist has no data.
-struct Segment {
+struct StateSlice {
   ParamId parameter;
   Range elements;  ///< Within the parameter.
-  Elements weights, master, gradient, first_moment, second_moment;
+  Elements weights, master, gradient;
+  std::vector<Elements> optimizer;  ///< As Plan::optimizer_state names them.
 
   [[nodiscard]] Elements most_exact_weights() const { return master.data != nullptr ? master : weights; }
 };
@@ -33,38 +33,31 @@ class RankState {
   RankState(const Plan& plan, const Parameters& parameters, int rank, Device& device);
 
   [[nodiscard]] const StagePlan& stage() const { return stage_; }
-  [[nodiscard]] int replica() const { return replica_; }
   [[nodiscard]] Elements buffer(BufferId id) const { return buffers_[id]; }
-  [[nodiscard]] Elements slice(const Slice& slice) const;
-  [[nodiscard]] const Shard& shard(BucketId bucket) const { return shards_[bucket]; }
+  [[nodiscard]] Elements view(BucketId bucket, const BucketView& view) const;
 
   /// What this rank updates of a bucket, without the padding.
-  [[nodiscard]] const std::vector<Segment>& owned(BucketId bucket) const { return owned_[bucket]; }
-  /// The segments that this rank answers for in the norm and in checkpoints: over all ranks, each element once.
-  [[nodiscard]] const std::vector<Segment>& counted() const { return counted_; }
+  [[nodiscard]] const std::vector<StateSlice>& owned(BucketId bucket) const { return owned_[bucket]; }
+  /// The slices that this rank answers for in the norm and in checkpoints: over all ranks, each element once.
+  [[nodiscard]] const std::vector<StateSlice>& counted() const { return counted_; }
   [[nodiscard]] SavedPieces saved_pieces() const;
 
   /// Fills what this rank owns from `source`, which may be null. What that lacks starts from its initializer, or for
-  /// a moment from zero, as all moments do unless `with_moments`.
+  /// the optimizer from zero, as all of its state does unless `with_moments`. StagePlan::share must follow.
   void load(const TensorSource* source, bool with_moments, std::uint64_t seed);
-  /// After `load`, has the replicas fill in each other's parts of the weights that they keep whole.
-  void share_weights(Communicator& communicator) const;
 
  private:
-  [[nodiscard]] std::vector<Segment> segments(BucketId bucket, Range of_group) const;
+  [[nodiscard]] std::vector<StateSlice> slices(BucketId bucket, Range of_group) const;
 
+  const Plan& plan_;
   const StagePlan& stage_;
   const Parameters& parameters_;
-  int replica_;
+  int rank_;
   Device& device_;
   std::vector<std::shared_ptr<std::byte>> allocations_;
   Table<BufferId, Elements> buffers_;
-  Table<BucketId, Shard> shards_;
-  Table<BucketId, std::vector<Segment>> owned_;
-  std::vector<Segment> counted_;
+  Table<BucketId, std::vector<StateSlice>> owned_;
+  std::vector<StateSlice> counted_;
 };
-
-/// Starts to gather a bucket's weights into `group`, a buffer that holds the bucket's whole group.
-Ticket start_gather(const RankState& state, Communicator& communicator, BucketId bucket, Elements group);
 
 }  // namespace zt

@@ -6,6 +6,8 @@
 #include <optional>
 #include <utility>
 
+#include "graph/ops/all.hpp"
+
 namespace zt {
 namespace {
 
@@ -44,8 +46,9 @@ std::optional<std::string> attention_notice(const AttentionProblem& problem, con
 void add_attention_notices(const CompiledModel& model, const GpuTarget& gpu, Notices& notices) {
   for (const CompiledUnit& unit : model.units) {
     for (const Node& node : unit.nodes[Phase::forward]) {
-      const std::optional<AttentionProblem> problem = attention_problem(node, unit.values, model.options);
-      const std::optional<std::string> notice = problem ? attention_notice(*problem, gpu) : std::nullopt;
+      const auto* attention = node.op.as<op::Attention>();
+      if (attention == nullptr) continue;
+      const auto notice = attention_notice(attention->problem({{node, unit.values}, model.options}), gpu);
       if (notice && std::ranges::count(notices, *notice) == 0) notices.push_back(*notice);
     }
   }

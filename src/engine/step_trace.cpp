@@ -31,7 +31,7 @@ void StepTrace::observe(const Program& program, int index) {
   in_flight_.resize(program.transfers);
   if (index > 0 && !std::holds_alternative<Release>(program.instructions[index - 1])) {
     const Instruction& finished = program.instructions[index - 1];
-    TraceEvent event{.name = describe(finished, model_),
+    TraceEvent event{.name = describe(finished, stage_, model_),
                      .lane = "compute",
                      .start_us = instruction_start_us_,
                      .duration_us = end_us - instruction_start_us_};

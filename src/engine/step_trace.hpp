@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "comm/session.hpp"
+#include "comm/rendezvous/session.hpp"
 #include "engine/device.hpp"
 #include "plan/plan.hpp"
 #include "report/dry_run/trace.hpp"
@@ -13,7 +13,8 @@ namespace zt {
 /// Times a rank's instructions. It waits for the device before each, so a traced step on a GPU is slower.
 class StepTrace {
  public:
-  StepTrace(const ModelProfile& model, Device& device) : model_(model), device_(device) {}
+  StepTrace(const StagePlan& stage, const ModelProfile& model, Device& device)
+      : stage_(stage), model_(model), device_(device) {}
 
   /// An Observer's call.
   void observe(const Program& program, int index);
@@ -21,6 +22,7 @@ class StepTrace {
   void write(Session& session, const std::filesystem::path& file) const;
 
  private:
+  const StagePlan& stage_;
   const ModelProfile& model_;
   Device& device_;
   double instruction_start_us_ = 0;

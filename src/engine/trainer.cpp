@@ -15,9 +15,9 @@ Trainer::Trainer(const Job& job, int rank, Device& device, Communicator& communi
       communicator_(communicator),
       hooks_(std::move(hooks)),
       memory_(job.plan, job.profile().parameters, rank, device),
-      batches_(job.config, job.compiled.options.examples_per_row, memory_.replica(), device),
+      batches_(job.config, job.compiled.options.examples_per_row, job.plan.mesh.index_in(data_axes, rank), device),
       runner_(make_unit_runner(job.compiled, device)),
-      executor_({job.profile(), memory_, batches_, *runner_, device, communicator,
+      executor_({job.plan, job.profile(), memory_, batches_, *runner_, device, &communicator,
                  job.config.compile == CompileMode::reduce_overhead}),
       reports_(job.plan.mesh.world_size()),
       reports_on_device_(device.allocate(std::ssize(reports_) * std::int64_t{sizeof(Report)})) {
@@ -26,12 +26,14 @@ Trainer::Trainer(const Job& job, int rank, Device& device, Communicator& communi
   }
 }
 
+void Trainer::share_weights() { executor_.run(memory_.stage().share, {}, {}); }
+
 Trainer::Report* Trainer::own_report() const { return reinterpret_cast<Report*>(reports_on_device_.get()) + rank_; }
 
 std::int64_t Trainer::begin_program(HostBatch batch, double loss_scale) {
   const std::int64_t labels = batch.labels;
   batches_.upload(std::move(batch), loss_scale);
-  device_.kernels().zero({own_report(), DType::u8, sizeof(Report)});
+  device_.kernels().run(ZeroArgs{{own_report(), DType::u8, sizeof(Report)}});
   return labels;
 }
 
@@ -79,8 +81,8 @@ StepResult Trainer::step(RunState& state, double lr) {
   const std::int64_t labels = begin_program(batch_of_next_step(state), state.loss_scale);
   StepResult result{.loss_scale = state.loss_scale};
   const auto agree_on_step = [&] {
-    for (const Segment& segment : memory_.counted()) {
-      if (segment.gradient.data != nullptr) device_.kernels().add_squares(segment.gradient, &own_report()->squares);
+    for (const StateSlice& slice : memory_.counted()) {
+      if (slice.gradient.data != nullptr) device_.kernels().run(AddSquaresArgs{slice.gradient, &own_report()->squares});
     }
     const Report total = agree();
     result.verdict = labels == 0
@@ -92,8 +94,8 @@ StepResult Trainer::step(RunState& state, double lr) {
   };
   const auto update = [&](BucketId bucket) {
     if (result.verdict.skipped) return;
-    update_segments(device_.kernels(), job_.config.optimizer, job_.profile().parameters, memory_.owned(bucket),
-                    result.verdict, lr, state.updates + 1);
+    update_slices(device_.kernels(), job_.config.optimizer, job_.profile().parameters, memory_.owned(bucket),
+                  result.verdict, lr, state.updates + 1);
   };
   executor_.run(memory_.stage().train, {&own_report()->loss_sum, agree_on_step, update}, hooks_.observer);
   state = after_step(job_.config, state, result.verdict);

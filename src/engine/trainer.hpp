@@ -39,6 +39,7 @@ class Trainer {
 
   /// Load it, and share its weights, before the first step.
   RankState& memory() { return memory_; }
+  void share_weights();
 
   /// Takes step state.step + 1, and advances `state`.
   StepResult step(RunState& state, double lr);

@@ -15,6 +15,7 @@
 #include "engine/run_start.hpp"
 #include "engine/step_trace.hpp"
 #include "engine/trainer.hpp"
+#include "models/models.hpp"
 #include "report/progress/reporter.hpp"
 #include "support/clock.hpp"
 #include "support/log.hpp"
@@ -31,7 +32,7 @@ double model_flops_per_step(const Job& job) {
                        unit.phases[Phase::backward_weights].flops;
     flops += std::min(run, 3 * unit.phases[Phase::evaluate].flops);
   }
-  return flops * job.plan.micro_batches * job.plan.mesh.replicas;
+  return flops * job.plan.micro_batches * job.plan.mesh.data_ranks();
 }
 
 /// One rank's steps, with their reports, validation and saves.
@@ -91,7 +92,9 @@ class TrainingLoop {
     if (reporter_) {
       if (!stopping && state_.updates == 0)
         log_warning("every step was skipped, so the weights are still the first ones");
-      if (!stopping) export_final(config_.run.output_dir, state_.step, {.dtype = config_.precision.dtype});
+      if (!stopping)
+        export_final(config_.run.output_dir, state_.step,
+                     {config_.precision.dtype, stores_transposed(job_.model.config_json)});
       reporter_->finish(stopping ? Ending::stopped : Ending::finished);
     }
     return stopping ? exit_stopped : exit_finished;
@@ -106,10 +109,10 @@ class TrainingLoop {
         count.trainable == count.all ? ""
                                      : fmt::format(" ({} trained)", format_count(static_cast<double>(count.trainable))),
         name_of(config_.precision.dtype), session_.world_size(), device_.name()));
-    const int stages = job_.plan.mesh.stages;
-    log_info(fmt::format("ZeRO-{}{}; {} steps of {} rows ({} x {} x {} replicas) of {} tokens", config_.zero.stage,
+    const int stages = job_.plan.mesh.stages();
+    log_info(fmt::format("{}{}; {} steps of {} rows ({} x {} x {} replicas) of {} tokens", describe_zero(config_),
                          stages == 1 ? "" : fmt::format(", {} stages", stages), job_.last_step, batch.global_size,
-                         batch.micro_size, batch.accumulation_steps, job_.plan.mesh.replicas,
+                         batch.micro_size, batch.accumulation_steps, job_.plan.mesh.data_ranks(),
                          config_.data.sequence_length));
     for (const std::string& notice : job_.notices) log_notice(notice);
     for (const std::string& notice : start_.notices) log_notice(notice);
@@ -126,13 +129,13 @@ class TrainingLoop {
     if (folder_.start()) {
       source = &*folder_.start();
     } else if (!job_.model_folder.empty()) {
-      source = &model_folder.emplace(job_.model_folder);
+      source = &model_folder.emplace(job_.model_folder, job_.model.files);
     }
     trainer_.memory().load(source, start_.with_moments, config_.run.seed);
     // No rank may wait in a collective, which can time out, for one that is still reading.
     session_.barrier();
     session_.set_activity(RankPhase::connecting, state_.step);
-    trainer_.memory().share_weights(communicator_);
+    trainer_.share_weights();
   }
 
   [[nodiscard]] double share_of_save_interval() const {
@@ -164,7 +167,8 @@ class TrainingLoop {
     constexpr std::int64_t traced_steps = 3;
     const std::int64_t first_traced = std::min(start_.state.step + 2, job_.last_step);
     const std::int64_t step = state_.step + 1;
-    if (!options_.trace.empty() && step == first_traced) trace_.emplace(job_.profile(), device_);
+    if (!options_.trace.empty() && step == first_traced)
+      trace_.emplace(trainer_.memory().stage(), job_.profile(), device_);
     if (step == first_traced + traced_steps) finish_trace();
 
     const double lr = learning_rate(config_, step, start_.description.schedule_steps);

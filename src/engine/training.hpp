@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "comm/session.hpp"
+#include "comm/rendezvous/session.hpp"
 #include "engine/job.hpp"
 
 namespace zt {

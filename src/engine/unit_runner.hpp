@@ -9,6 +9,13 @@
 
 namespace zt {
 
+/// Asks for the logits that follow the first `tokens` of a micro-batch of one row, in place of the loss. No later token
+/// is run.
+struct NextToken {
+  std::int64_t tokens = 0;
+  Matrix logits;
+};
+
 /// One micro-batch, in device memory. The addresses are the same in every step.
 struct MicroBatch {
   const std::int32_t* tokens = nullptr;     ///< [tokens]
@@ -18,6 +25,7 @@ struct MicroBatch {
   const std::uint64_t* row_keys = nullptr;  ///< [rows], for dropout.
   const float* gradient_scale = nullptr;    ///< The loss scale over the step's number of labels.
   double* loss_sum = nullptr;               ///< The head adds its labels' losses here.
+  NextToken sampling;                       ///< For a compiled unit.
 };
 
 /// Where a parameter is during one call. Both may be somewhere else in the next.

@@ -10,22 +10,20 @@ namespace {
 
 /// Products lose speed on fewer rows than the least, and gain none on more than the most.
 std::int64_t loss_chunk_tokens(const Graph& head, const CompileOptions& options) {
-  const auto is_per_token = [](const Node& node) {
-    return !node.is<op::Attention>() && !node.is<op::Rotary>() && !node.is<op::Dropout>();
-  };
+  const auto is_per_token = [](const Node& node) { return traits_of(node).reach == Reach::token; };
   expect(std::ranges::all_of(head.nodes, is_per_token), "a head's ops do not depend on a token's place in the batch");
   if (options.loss_chunk_tokens > 0) return std::min(options.loss_chunk_tokens, options.tokens());
   const std::int64_t least = options.gpu ? 1024 : 256;
   const std::int64_t most = options.gpu ? 8192 : 512;
   const std::int64_t budget_bytes = std::int64_t{options.gpu ? 1024 : 128} << 20;
-  const std::int64_t token_bytes = bytes_of(head.values[head.nodes.back().input(0)], 1, options.dtype);
+  const std::int64_t token_bytes = bytes_of(head.values[head.nodes.back()[op::CrossEntropy::logits]], 1, options.dtype);
   const std::int64_t limit = std::clamp(budget_bytes / token_bytes / least * least, least, most);
   // Equal chunks, so that the last is not a sliver.
   const std::int64_t even = ceil_div(options.tokens(), ceil_div(options.tokens(), limit));
   return std::min(round_up(even, least / 16), options.tokens());
 }
 
-void add_training(const Graph& graph, const Parameters& parameters, bool input_gradient, Draft& draft) {
+void add_training(const Graph& graph, const Parameters& parameters, bool input_gradient, UnitDraft& draft) {
   // The head yields its loss and its gradients together.
   draft.nodes[graph.output ? Phase::forward : Phase::backward] = graph.nodes;
   if (graph.output) draft.hand_over(Phase::forward, graph.output, Region::output);
@@ -35,10 +33,10 @@ void add_training(const Graph& graph, const Parameters& parameters, bool input_g
 CompiledUnit compile_unit(Graph graph, const Parameters& parameters, bool input_gradient,
                           const CompileOptions& options) {
   fuse_gates(graph);
-  Draft draft{.values = graph.values};
+  UnitDraft draft{.values = graph.values};
   if (graph.input) draft.boundary[graph.input] = Region::input;
   add_evaluation(graph, draft);
-  if (!options.logits) add_training(graph, parameters, input_gradient, draft);
+  add_training(graph, parameters, input_gradient, draft);
   fold_sums(draft);
   recompute(draft, options.recomputation);
   if (options.split_backward && graph.output) split_backward(draft);
@@ -63,16 +61,10 @@ std::vector<ParamId> parameters_of(const Graph& graph) {
   return parameters;
 }
 
-void stop_at_logits(Graph& head) {
-  head.output = head.nodes.back().input(0);
-  head.nodes.pop_back();
-}
-
 }  // namespace
 
 CompiledModel compile(const Model& model, const CompileOptions& options) {
   Model source = model;
-  if (options.logits) stop_at_logits(source.units.back().graph);
   if (!options.eager) stack_products(source);
 
   CompiledModel compiled{.options = options, .rotation = source.rotation};

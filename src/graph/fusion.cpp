@@ -6,8 +6,7 @@
 namespace zt {
 namespace {
 
-constexpr std::size_t weight_slot = 1;
-constexpr std::size_t bias_slot = 2;
+using op::Activate, op::Add, op::Multiply, op::Norm, op::Product;
 
 void count_readers(const std::vector<Node>& nodes, Table<ValueId, int>& readers) {
   for (const Node& node : nodes) {
@@ -19,13 +18,8 @@ void count_readers(const std::vector<Node>& nodes, Table<ValueId, int>& readers)
 
 /// The index of the node whose first output is `value`, or -1.
 std::ptrdiff_t find_producer(const std::vector<Node>& nodes, ValueId value) {
-  const auto found = std::ranges::find_if(nodes, [&](const Node& node) { return node.output(0) == value; });
+  const auto found = std::ranges::find_if(nodes, [&](const Node& node) { return node.result() == value; });
   return found == nodes.end() ? -1 : found - nodes.begin();
-}
-
-void set_operand(std::vector<ValueId>& operands, std::size_t slot, ValueId value) {
-  operands.resize(std::max(operands.size(), slot + 1));
-  operands[slot] = value;
 }
 
 /// Stacks the linear layers of one unit.
@@ -34,8 +28,8 @@ struct Stacker {
   const Table<ParamId, int>& uses;
   Graph& graph;
 
-  [[nodiscard]] ParamId parameter_in(const Node& node, std::size_t slot) const {
-    return node.input(slot) ? graph.values[node.input(slot)].parameter : ParamId();
+  [[nodiscard]] ParamId parameter_in(const Node& node, In slot) const {
+    return node[slot] ? graph.values[node[slot]].parameter : ParamId();
   }
 
   [[nodiscard]] bool alike(ParamId a, ParamId b) const {
@@ -46,17 +40,17 @@ struct Stacker {
 
   /// Only [out, in] weights stay contiguous when they are stacked.
   [[nodiscard]] bool can_stack(const Node& first, const Node& other) const {
-    const auto* a = std::get_if<op::Product>(&first.op);
-    const auto* b = std::get_if<op::Product>(&other.op);
+    const auto* a = first.op.as<Product>();
+    const auto* b = other.op.as<Product>();
     return a != nullptr && b != nullptr && a->transpose_b && b->transpose_b && a->scale == b->scale &&
-           first.input(0) == other.input(0) &&
-           alike(parameter_in(first, weight_slot), parameter_in(other, weight_slot)) &&
-           alike(parameter_in(first, bias_slot), parameter_in(other, bias_slot));
+           first[Product::a] == other[Product::a] &&
+           alike(parameter_in(first, Product::b), parameter_in(other, Product::b)) &&
+           alike(parameter_in(first, Product::bias), parameter_in(other, Product::bias));
   }
 
   /// Leaves the other node's parameter without parts.
-  void absorb(const Node& first, const Node& other, std::size_t slot) const {
-    if (!first.input(slot)) return;
+  void absorb(const Node& first, const Node& other, In slot) const {
+    if (!first[slot]) return;
     Parameter& whole = parameters[parameter_in(first, slot)];
     Parameter& part = parameters[parameter_in(other, slot)];
     NamedTensor tensor = std::move(part.parts.front());
@@ -64,22 +58,24 @@ struct Stacker {
     tensor.elements = tensor.elements.shifted(whole.elements());
     whole.parts.push_back(std::move(tensor));
     whole.shape.front() += part.shape.front();
-    graph.values[first.input(slot)].columns = whole.shape.back();
+    ValueInfo& value = graph.values[first[slot]];
+    value.columns = whole.shape.back();
+    value.rows = whole.elements() / value.columns;
   }
 
   void run() const {
     std::vector<Node>& nodes = graph.nodes;
     for (std::ptrdiff_t first = 0; first < std::ssize(nodes); ++first) {
-      Node split{op::Split{}, {}, nodes[first].outputs};
+      Node split = op::Split::of({}, nodes[first].outputs);
       for (std::ptrdiff_t other = first + 1; other < std::ssize(nodes); ++other) {
         if (!can_stack(nodes[first], nodes[other])) continue;
-        absorb(nodes[first], nodes[other], weight_slot);
-        absorb(nodes[first], nodes[other], bias_slot);
-        split.outputs.push_back(nodes[other].output(0));
+        absorb(nodes[first], nodes[other], Product::b);
+        absorb(nodes[first], nodes[other], Product::bias);
+        split.outputs.push_back(nodes[other].result());
         nodes.erase(nodes.begin() + other--);
       }
       if (split.outputs == nodes[first].outputs) continue;
-      const std::int64_t columns = parameters[parameter_in(nodes[first], weight_slot)].shape.front();
+      const std::int64_t columns = parameters[parameter_in(nodes[first], Product::b)].shape.front();
       split.inputs = nodes[first].outputs = {graph.values.add({.columns = columns})};
       nodes.insert(nodes.begin() + ++first, std::move(split));
     }
@@ -99,16 +95,16 @@ void drop_absorbed_parameters(Model& model) {
 }
 
 /// Folds the sum at `index` into the first node that reads it, if that normalises whole rows.
-bool fold_into_norm(const Draft& draft, std::vector<Node>& nodes, std::ptrdiff_t index) {
+bool fold_into_norm(const UnitDraft& draft, std::vector<Node>& nodes, std::ptrdiff_t index) {
   const Node& sum = nodes[index];
-  const ValueId result = sum.output(0);
+  const ValueId result = sum.result();
   const auto norm = std::find_if(nodes.begin() + index + 1, nodes.end(),
                                  [&](const Node& node) { return std::ranges::count(node.inputs, result) > 0; });
-  if (norm == nodes.end() || !norm->is<op::Norm>() || norm->output(1)) return false;
-  if (draft.values[norm->input(1)].columns != draft.values[result].columns) return false;
-  norm->inputs[0] = sum.input(0);
-  set_operand(norm->inputs, 3, sum.input(1));
-  set_operand(norm->outputs, 1, result);
+  if (norm == nodes.end() || !norm->op.as<Norm>() || (*norm)[Norm::sum]) return false;
+  if (NodeView{*norm, draft.values}.columns(Norm::weight) != draft.values[result].columns) return false;
+  norm->bind({Norm::x, sum[Add::a]});
+  norm->bind({Norm::residual, sum[Add::b]});
+  norm->bind({Norm::sum, result});
   nodes.erase(nodes.begin() + index);
   return true;
 }
@@ -116,14 +112,16 @@ bool fold_into_norm(const Draft& draft, std::vector<Node>& nodes, std::ptrdiff_t
 /// Replaces the sum at `index` by the later of its terms' producers, if that can add the other term.
 bool fold_into_producer(const Table<ValueId, int>& readers, std::vector<Node>& nodes, std::ptrdiff_t index) {
   Node& sum = nodes[index];
-  const std::size_t term = find_producer(nodes, sum.input(0)) > find_producer(nodes, sum.input(1)) ? 0 : 1;
-  const std::ptrdiff_t producer = find_producer(nodes, sum.input(term));
-  if (producer < 0 || readers[sum.input(term)] != 1) return false;
+  ValueId earlier = sum[Add::a];
+  ValueId later = sum[Add::b];
+  if (find_producer(nodes, earlier) > find_producer(nodes, later)) std::swap(earlier, later);
+  const std::ptrdiff_t producer = find_producer(nodes, later);
+  if (producer < 0 || readers[later] != 1) return false;
   Node fused = nodes[producer];
-  const int slot = addend_slot(fused);
-  if (slot < 0 || fused.input(slot)) return false;
-  set_operand(fused.inputs, slot, sum.input(1 - term));
-  fused.outputs[0] = sum.output(0);
+  const std::optional<In> addend = traits_of(fused).addend;
+  if (!addend || fused[*addend]) return false;
+  fused.bind({*addend, earlier});
+  fused.outputs.front() = sum.result();
   sum = std::move(fused);
   nodes.erase(nodes.begin() + producer);
   return true;
@@ -154,29 +152,24 @@ void fuse_gates(Graph& graph) {
   count_readers(nodes, readers);
   for (std::ptrdiff_t index = 0; index < std::ssize(nodes); ++index) {
     Node& product = nodes[index];
-    const auto* multiply = std::get_if<op::Activate>(&product.op);
-    if (multiply == nullptr || multiply->function != op::Activate::Function::identity) continue;
-    const std::ptrdiff_t gate = find_producer(nodes, product.input(0));
-    if (gate < 0 || !nodes[gate].is<op::Activate>() || nodes[gate].input(1) || readers[product.input(0)] != 1) continue;
-    product.op = nodes[gate].op;
-    product.inputs[0] = nodes[gate].input(0);
+    if (!product.op.as<Multiply>() || readers[product[Multiply::a]] != 1) continue;
+    const std::ptrdiff_t gate = find_producer(nodes, product[Multiply::a]);
+    if (gate < 0 || !nodes[gate].op.as<Activate>() || nodes[gate][Activate::factor]) continue;
+    Node fused = nodes[gate];
+    fused.bind({Activate::factor, product[Multiply::b]});
+    fused.bind({Activate::y, product.result()});
+    product = std::move(fused);
     nodes.erase(nodes.begin() + gate);
     --index;
   }
 }
 
-int addend_slot(const Node& node) {
-  if (node.is<op::Product>() || node.is<op::NormBackward>()) return 3;
-  if (node.is<op::Embedding>() || node.is<op::Dropout>()) return 1;
-  return -1;
-}
-
-void fold_sums(Draft& draft) {
+void fold_sums(UnitDraft& draft) {
   Table<ValueId, int> readers(draft.values.size());
   for (const std::vector<Node>& nodes : draft.nodes) count_readers(nodes, readers);
   for (std::vector<Node>& nodes : draft.nodes) {
     for (std::ptrdiff_t index = 0; index < std::ssize(nodes); ++index) {
-      if (!nodes[index].is<op::Add>() || !nodes[index].input(1)) continue;
+      if (!nodes[index].op.as<Add>()) continue;
       if (fold_into_norm(draft, nodes, index) || fold_into_producer(readers, nodes, index)) --index;
     }
   }

@@ -8,6 +8,8 @@
 namespace zt {
 namespace {
 
+using op::Product;
+
 std::string module_of(const Parameter& weight) {
   const std::string& name = weight.parts.front().name;
   return name.substr(0, name.rfind('.'));
@@ -17,13 +19,13 @@ ValueId add_factor(Model& model, Graph& graph, std::string name, std::int64_t ro
                    const Initializer& start) {
   const NamedTensor tensor{std::move(name), {rows, columns}, start, true, {0, rows * columns}};
   const ParamId id = model.parameters.add({.parts = {tensor}, .shape = tensor.shape});
-  return graph.values.add({ValueInfo::Kind::weight, columns, id});
+  return graph.values.add({ValueInfo::Kind::weight, columns, id, rows});
 }
 
 /// Appends `layer` with its adapter to the graph.
 void append_adapted(Model& model, Graph& graph, Node layer, const std::string& module, std::int64_t rank, float scale) {
-  const ValueId x = layer.input(0);
-  const ValueId result = layer.output(0);
+  const ValueId x = layer[Product::a];
+  const ValueId result = layer.result();
   const std::int64_t in = graph.values[x].columns;
   const std::int64_t out = graph.values[result].columns;
   // What Kaiming's uniform start comes to with the slope that PEFT gives it.
@@ -35,9 +37,10 @@ void append_adapted(Model& model, Graph& graph, Node layer, const std::string& m
   const ValueId update = graph.values.add({.columns = out});
   layer.outputs = {base};
   graph.nodes.push_back(std::move(layer));
-  graph.nodes.push_back({op::Product{.transpose_b = true}, {x, a}, {narrow}});
-  graph.nodes.push_back({op::Product{.transpose_b = true, .scale = scale}, {narrow, b}, {update}});
-  graph.nodes.push_back({op::Add{}, {base, update}, {result}});
+  graph.nodes.push_back({Product{.transpose_b = true}, {{Product::a, x}, {Product::b, a}, {Product::y, narrow}}});
+  graph.nodes.push_back(
+      {Product{.transpose_b = true, .scale = scale}, {{Product::a, narrow}, {Product::b, b}, {Product::y, update}}});
+  graph.nodes.push_back(op::Add::of(base, update, result));
 }
 
 }  // namespace
@@ -47,8 +50,8 @@ std::vector<std::string> linear_modules(const Model& model) {
   std::vector<std::string> modules;
   for (const Unit& unit : model.units) {
     for (const Node& node : unit.graph.nodes) {
-      if (!node.is<op::Product>()) continue;
-      const ParamId weight = unit.graph.values[node.input(1)].parameter;
+      if (!node.op.as<Product>()) continue;
+      const ParamId weight = unit.graph.values[node[Product::b]].parameter;
       if (uses[weight] == 1) modules.push_back(module_of(model.parameters[weight]));
     }
   }
@@ -60,9 +63,9 @@ void add_adapters(Model& model, const std::set<std::string>& modules, std::int64
   for (Unit& unit : model.units) {
     Graph& graph = unit.graph;
     for (Node& node : std::exchange(graph.nodes, {})) {
-      const auto* product = std::get_if<op::Product>(&node.op);
+      const auto* product = node.op.as<Product>();
       const std::string module =
-          product != nullptr ? module_of(model.parameters[graph.values[node.input(1)].parameter]) : "";
+          product != nullptr ? module_of(model.parameters[graph.values[node[Product::b]].parameter]) : "";
       if (product != nullptr && modules.contains(module)) {
         append_adapted(model, graph, std::move(node), module, rank, scale);
       } else {

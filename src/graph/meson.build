@@ -5,6 +5,7 @@ graph_sources = files(
   'fusion.cpp',
   'gpu_attention.cpp',
   'gradients.cpp',
+  'graph.cpp',
   'lora.cpp',
   'model.cpp',
   'phases.cpp',

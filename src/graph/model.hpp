@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "graph/file_names.hpp"
 #include "graph/graph.hpp"
 #include "graph/parameter.hpp"
 #include "graph/profile.hpp"
@@ -33,6 +34,7 @@ struct Model {
   std::int64_t hidden_size = 0;
   std::int64_t longest_sequence = 0;  ///< 0 unless the model cannot run beyond some length.
   std::vector<std::int32_t> eos_ids;
+  FileNames files;
   std::string config_json;  ///< A complete config.json for the trained model, with its dtype.
 };
 

@@ -8,14 +8,15 @@
 #include <vector>
 
 #include "graph/compile.hpp"
+#include "graph/ops/all.hpp"
 
 namespace zt {
 
 inline constexpr std::array all_phases{Phase::evaluate, Phase::forward, Phase::backward, Phase::backward_weights};
 
 /// A unit on its way from a Graph to a CompiledUnit.
-struct Draft {
-  Table<ValueId, ValueInfo> values;
+struct UnitDraft {
+  Values values;
   PerPhase<std::vector<Node>> nodes;
   std::map<ValueId, Region> boundary;  ///< The values that come from other units or go to them.
 
@@ -24,7 +25,7 @@ struct Draft {
   /// Copies a value to another unit's region. Placing makes the copy free wherever it can.
   void hand_over(Phase phase, ValueId value, Region region) {
     const ValueId copy = add_like(value);
-    nodes[phase].push_back({op::Add{}, {value}, {copy}});
+    nodes[phase].push_back(op::Copy::of(value, copy));
     boundary[copy] = region;
   }
   /// Appends a node's twin, which reads and writes renamed values.
@@ -48,31 +49,27 @@ void stack_products(Model& model);
 /// Makes one node of function(gate) * up.
 void fuse_gates(Graph& graph);
 /// Moves each sum into the norm that reads it, or into the node that made one of its terms.
-void fold_sums(Draft& draft);
-/// The input slot through which a node can add a term to its result, or -1.
-int addend_slot(const Node& node);
+void fold_sums(UnitDraft& draft);
 
 // gradients.cpp
 
 /// Appends the nodes that compute the gradients of `graph`'s trainable weights, and of its input if that is wanted,
 /// to the backward phase. Nothing is computed for a frozen weight, or for a value that depends on no trainable one.
-void differentiate(const Graph& graph, const Parameters& parameters, bool input_gradient, Draft& draft);
+void differentiate(const Graph& graph, const Parameters& parameters, bool input_gradient, UnitDraft& draft);
 
 // phases.cpp
 
 /// Adds the forward pass without dropout as the evaluate phase.
-void add_evaluation(const Graph& graph, Draft& draft);
+void add_evaluation(const Graph& graph, UnitDraft& draft);
 /// Has the backward phase compute what the forward phase is not to keep, each just before its first use.
-void recompute(Draft& draft, Recomputation mode);
+void recompute(UnitDraft& draft, Recomputation mode);
 /// Moves all that writes a parameter's gradient to Phase::backward_weights.
-void split_backward(Draft& draft);
+void split_backward(UnitDraft& draft);
 
 // placing.cpp
 
 /// Gives every value a region and an offset. Values share memory where that saves a copy, or their lives allow it.
-CompiledUnit place_values(Draft draft, std::int64_t chunk_tokens, DType dtype);
-/// The size of a dense matrix of `tokens` such rows.
-std::int64_t bytes_of(const ValueInfo& value, std::int64_t tokens, DType dtype);
+CompiledUnit place_values(UnitDraft draft, std::int64_t chunk_tokens, DType dtype);
 
 // costs.cpp
 

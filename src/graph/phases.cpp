@@ -8,12 +8,11 @@
 namespace zt {
 namespace {
 
-/// Splitting and rotating happen within a product's result, so keeping theirs in its place costs nothing.
 std::set<ValueId> selectively_kept(const std::vector<Node>& forward) {
   std::set<ValueId> kept;
   for (const Node& node : forward) {
-    const bool in_place = (node.is<op::Split>() || node.is<op::Rotary>()) && kept.contains(node.input(0));
-    if (in_place || node.is<op::Product>() || node.is<op::Attention>()) {
+    const Selective rule = traits_of(node).selective;
+    if (rule == Selective::keeps || (rule == Selective::follows_input && kept.contains(node.inputs.front()))) {
       kept.insert(node.outputs.begin(), node.outputs.end());
     }
   }
@@ -21,7 +20,7 @@ std::set<ValueId> selectively_kept(const std::vector<Node>& forward) {
 }
 
 struct Recomputer {
-  Draft& draft;
+  UnitDraft& draft;
   std::map<ValueId, const Node*> dropped;  ///< The forward values that are not kept, with their producers.
   std::map<ValueId, ValueId> twins;
 
@@ -39,21 +38,20 @@ struct Recomputer {
 
 }  // namespace
 
-void add_evaluation(const Graph& graph, Draft& draft) {
+void add_evaluation(const Graph& graph, UnitDraft& draft) {
   std::map<ValueId, ValueId> twins;
   for (Node node : graph.nodes) {
-    if (node.is<op::Dropout>()) {
-      const ValueId input = node.input(0);
-      twins[node.output(0)] = twins.contains(input) ? twins[input] : input;
+    if (node.op.as<op::Dropout>()) {
+      const ValueId input = node[op::Dropout::x];
+      twins[node.result()] = twins.contains(input) ? twins[input] : input;
       continue;
     }
-    if (auto* attention = std::get_if<op::Attention>(&node.op)) attention->mask = {};
     draft.append_twin(Phase::evaluate, std::move(node), twins);
   }
   if (graph.output) draft.hand_over(Phase::evaluate, twins.at(graph.output), Region::output);
 }
 
-void recompute(Draft& draft, Recomputation mode) {
+void recompute(UnitDraft& draft, Recomputation mode) {
   if (mode == Recomputation::none) return;
   const std::vector<Node>& forward = draft.nodes[Phase::forward];
   const std::set<ValueId> kept = mode == Recomputation::selective ? selectively_kept(forward) : std::set<ValueId>();
@@ -69,13 +67,13 @@ void recompute(Draft& draft, Recomputation mode) {
   }
 }
 
-void split_backward(Draft& draft) {
+void split_backward(UnitDraft& draft) {
   const auto is_gradient = [&](ValueId value) {
     return value && draft.values[value].kind == ValueInfo::Kind::gradient;
   };
   std::vector<Node>& later = draft.nodes[Phase::backward_weights];
   for (Node& node : std::exchange(draft.nodes[Phase::backward], {})) {
-    if ((node.is<op::Product>() || node.is<op::EmbeddingBackward>()) && is_gradient(node.output(0))) {
+    if (node.outputs.size() == 1 && is_gradient(node.result()) && draft.values[node.result()].rows > 1) {
       later.push_back(std::move(node));
       continue;
     }
@@ -83,7 +81,7 @@ void split_backward(Draft& draft) {
     for (ValueId& output : node.outputs) {
       if (!is_gradient(output)) continue;
       const ValueId row = draft.values.add({ValueInfo::Kind::row, draft.values[output].columns});
-      later.push_back({op::Add{}, {row}, {output}});
+      later.push_back(op::Copy::of(row, output));
       output = row;
     }
     draft.nodes[Phase::backward].push_back(std::move(node));

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "graph/passes.hpp"
+#include "support/first_fit.hpp"
 
 namespace zt {
 namespace {
@@ -31,52 +32,29 @@ struct Block {
   Range bytes;
 };
 
-/// Asks that `inner` lie within `outer`, from that column on.
-struct Wish {
+/// An alias between two values: `inner` is to lie within `outer`, from that column on. Unless it is a view, `inner` is
+/// written over `outer`, by the last node that reads it.
+struct Overlay {
   ValueId outer;
   ValueId inner;
   std::int64_t column = 0;
-  bool same_content = false;  ///< Otherwise `inner` is written over `outer`, by the last node that reads it.
-  bool saves_copy = true;     ///< Otherwise it only saves memory.
+  Alias::Kind kind = Alias::allowed;
+
+  [[nodiscard]] bool saves_copy() const { return kind != Alias::allowed; }
 };
 
 bool is_boundary(Region region) { return region < Region::saved; }
 
-/// Whether the node's kernel adds its addend only where the result will be.
-bool adds_in_place(const Node& node) {
-  return (node.is<op::Product>() || node.is<op::Embedding>()) && node.input(addend_slot(node));
-}
-
-void add_wishes(const Draft& draft, const Node& node, std::vector<Wish>& wishes) {
-  const auto over = [&](std::size_t input, std::size_t output, bool saves_copy) {
-    // A product must not write over its own factor.
-    if (!node.input(input) || !node.output(output) || std::ranges::count(node.inputs, node.input(input)) > 1) return;
-    wishes.push_back({.outer = node.input(input), .inner = node.output(output), .saves_copy = saves_copy});
-  };
-  if (node.is<op::Split>() || node.is<op::Join>()) {
-    const bool splits = node.is<op::Split>();
-    std::int64_t column = 0;
-    for (const ValueId part : splits ? node.outputs : node.inputs) {
-      wishes.push_back({splits ? node.input(0) : node.output(0), part, column, true});
-      column += draft.values[part].columns;
-    }
-  } else if (adds_in_place(node)) {
-    over(addend_slot(node), 0, true);
-  } else if (node.is<op::CrossEntropy>() || (node.is<op::Add>() && !node.input(1))) {
-    over(0, 0, true);
-  } else if (node.is<op::ActivateBackward>()) {
-    over(1, 0, false);
-    over(2, 1, false);
-    over(0, 0, false);
-  } else if (node.is<op::Rotary>() || node.is<op::Activate>() || node.is<op::Dropout>() || node.is<op::Add>()) {
-    over(0, 0, false);
-    over(1, 0, false);
-  }
+Overlay overlay_of(const NodeView& view, const Alias& alias) {
+  const ValueId input = view.node[alias.input];
+  const ValueId output = view.node[alias.output];
+  if (view.columns(alias.output) > view.columns(alias.input)) return {output, input, -alias.column, alias.kind};
+  return {input, output, alias.column, alias.kind};
 }
 
 class Placer {
  public:
-  explicit Placer(const Draft& draft)
+  explicit Placer(const UnitDraft& draft)
       : draft_(draft), lives_(draft.values.size()), block_of_(draft.values.size()), column_of_(draft.values.size()) {
     int time = 0;
     for (const Phase phase : all_phases) {
@@ -87,7 +65,8 @@ class Placer {
         for (const ValueId output : node.outputs) {
           if (output) lives_[output] = {time, time, phase, phase};
         }
-        add_wishes(draft, node, wishes_);
+        const NodeView view{node, draft.values};
+        for (const Alias& alias : view.aliases()) overlays_.push_back(overlay_of(view, alias));
         ++time;
       }
     }
@@ -96,8 +75,8 @@ class Placer {
 
   Table<ValueId, Place> place(std::int64_t tokens, DType dtype) {
     for (const bool saves_copy : {true, false}) {
-      for (const Wish& wish : wishes_) {
-        if (wish.saves_copy == saves_copy) try_to_grant(wish);
+      for (const Overlay& overlay : overlays_) {
+        if (overlay.saves_copy() == saves_copy) try_to_merge(overlay);
       }
     }
     assign_offsets(tokens, dtype);
@@ -126,10 +105,10 @@ class Placer {
   [[nodiscard]] bool can_coexist(ValueId a, ValueId b, std::int64_t distance) const {
     const Range b_columns = Range{0, draft_.values[b].columns}.shifted(distance);
     if (!lives_[a].meets(lives_[b]) || overlap({0, draft_.values[a].columns}, b_columns).empty()) return true;
-    return std::ranges::any_of(wishes_, [&](const Wish& wish) {
-      const bool matches = (wish.outer == a && wish.inner == b && wish.column == distance) ||
-                           (wish.outer == b && wish.inner == a && wish.column == -distance);
-      return matches && (wish.same_content || lives_[wish.outer].last == lives_[wish.inner].first);
+    return std::ranges::any_of(overlays_, [&](const Overlay& overlay) {
+      const bool matches = (overlay.outer == a && overlay.inner == b && overlay.column == distance) ||
+                           (overlay.outer == b && overlay.inner == a && overlay.column == -distance);
+      return matches && (overlay.kind == Alias::view || lives_[overlay.outer].last == lives_[overlay.inner].first);
     });
   }
 
@@ -152,18 +131,18 @@ class Placer {
     return true;
   }
 
-  void try_to_grant(const Wish& wish) {
-    BlockId wide_id = block_of_[wish.outer];
-    BlockId narrow_id = block_of_[wish.inner];
+  void try_to_merge(const Overlay& overlay) {
+    BlockId wide_id = block_of_[overlay.outer];
+    BlockId narrow_id = block_of_[overlay.inner];
     if (!wide_id || !narrow_id || wide_id == narrow_id) return;
-    std::int64_t shift = column_of_[wish.outer] + wish.column - column_of_[wish.inner];
+    std::int64_t shift = column_of_[overlay.outer] + overlay.column - column_of_[overlay.inner];
     if (blocks_[wide_id].columns < blocks_[narrow_id].columns) {
       std::swap(wide_id, narrow_id);
       shift = -shift;
     }
     Block& wide = blocks_[wide_id];
     Block& narrow = blocks_[narrow_id];
-    if (!can_merge(wide, narrow, shift, wish.saves_copy)) return;
+    if (!can_merge(wide, narrow, shift, overlay.saves_copy())) return;
     for (const ValueId member : std::exchange(narrow.members, {})) {
       block_of_[member] = wide_id;
       column_of_[member] += shift;
@@ -194,59 +173,62 @@ class Placer {
       waiting.push_back(&block);
     }
     std::ranges::stable_sort(waiting, std::greater(), [](const Block* block) { return block->bytes.size(); });
-    std::vector<const Block*> placed;  // By offset.
+    PerRegion<FirstFit<const Block*>> regions;
     for (Block* block : waiting) {
-      for (const Block* other : placed) {
-        if (other->region != block->region || !other->life.meets(block->life)) continue;
-        if (overlap(other->bytes, block->bytes).empty()) continue;
-        block->bytes = block->bytes.shifted(other->bytes.end - block->bytes.begin);
-      }
-      const auto offset = [](const Block* other) { return other->bytes.begin; };
-      placed.insert(std::ranges::upper_bound(placed, block->bytes.begin, {}, offset), block);
+      const auto meets = [&](const Block* other) { return other->life.meets(block->life); };
+      block->bytes = regions[block->region].place(block, block->bytes.size(), meets);
     }
   }
 
-  const Draft& draft_;
+  const UnitDraft& draft_;
   Table<ValueId, Life> lives_;
   Table<ValueId, BlockId> block_of_;
   Table<ValueId, std::int64_t> column_of_;
   Table<BlockId, Block> blocks_;
-  std::vector<Wish> wishes_;
+  std::vector<Overlay> overlays_;
 };
 
-/// Appends what is left of a node now that its operands have places: nothing for a split, a join or a copy that
-/// happened by placing, and an extra pass for a wish that was not granted.
-void append_placed(Node node, CompiledUnit& unit, std::vector<Node>& nodes) {
-  const auto copy = [&](ValueId from, ValueId to) {
-    if (unit.values[to].parameter || unit.places[from] != unit.places[to]) nodes.push_back({op::Add{}, {from}, {to}});
+/// Appends a node, with the copies that make up for the aliases that its operands' places do not have.
+void append_placed(Node node, CompiledUnit& unit, DType dtype, std::vector<Node>& nodes) {
+  const auto same_place = [&](ValueId a, ValueId b) {
+    return !unit.values[b].parameter && unit.places[a] == unit.places[b];
   };
-  if (node.is<op::Add>() && !node.input(1)) {
-    copy(node.input(0), node.output(0));
-  } else if (adds_in_place(node) && unit.places[node.input(addend_slot(node))] != unit.places[node.output(0)]) {
-    const ValueId result = node.output(0);
-    const ValueId addend = std::exchange(node.inputs[addend_slot(node)], ValueId());
-    nodes.push_back(std::move(node));
-    nodes.push_back({op::Add{}, {result, addend}, {result}});
-  } else if (node.is<op::CrossEntropy>() && node.output(0)) {
-    copy(node.input(0), node.output(0));
-    nodes.push_back({node.op, node.outputs, node.outputs});
-  } else {
-    nodes.push_back(std::move(node));
+  if (node.op.as<op::Copy>() && same_place(node[op::Copy::x], node.result())) {
+    node = op::Split::of(node[op::Copy::x], node.outputs);
   }
-}
-
-/// Turns a split or a join into copies between its parts and views of the whole.
-std::vector<Node> as_copies(const Node& node, CompiledUnit& unit, DType dtype) {
-  const bool splits = node.is<op::Split>();
-  Place place = unit.places[splits ? node.input(0) : node.output(0)];
-  std::vector<Node> copies;
-  for (const ValueId part : splits ? node.outputs : node.inputs) {
-    const ValueId view = unit.values.add(unit.values[part]);
+  std::vector<Node> after;
+  const std::optional<In> addend = traits_of(node).addend;
+  const auto same_shape_at = [&](ValueId value, Place place) {
     unit.places.add(place);
-    copies.push_back(splits ? Node{op::Add{}, {view}, {part}} : Node{op::Add{}, {part}, {view}});
-    place.offset_bytes += unit.values[part].columns * size_of(dtype);
+    return unit.values.add(unit.values[value]);
+  };
+  for (const Alias& alias : node.op.visit([&](const auto& op) { return op.aliases({node, unit.values}); })) {
+    const ValueId input = node[alias.input];
+    const ValueId output = node[alias.output];
+    if (!input || !output) continue;
+    if (alias.kind == Alias::view) {
+      const Overlay overlay = overlay_of({node, unit.values}, alias);
+      Place within = unit.places[overlay.outer];
+      within.offset_bytes += overlay.column * size_of(dtype);
+      if (within == unit.places[overlay.inner]) continue;
+      const ValueId view = same_shape_at(overlay.inner, within);
+      const bool splits = overlay.inner == output;
+      node.bind(splits ? Binding(alias.output, view) : Binding(alias.input, view));
+      splits ? after.push_back(op::Copy::of(view, output)) : nodes.push_back(op::Copy::of(input, view));
+    } else if (alias.kind == Alias::required && !same_place(input, output)) {
+      const ValueId earlier = same_shape_at(output, unit.places[output]);
+      if (alias.input == addend) {
+        after.push_back(op::Add::of(earlier, input, output));
+        node.bind({alias.input, {}});
+        node.bind({alias.output, earlier});
+      } else {
+        nodes.push_back(op::Copy::of(input, earlier));
+        node.bind({alias.input, earlier});
+      }
+    }
   }
-  return copies;
+  nodes.push_back(std::move(node));
+  nodes.insert(nodes.end(), after.begin(), after.end());
 }
 
 void mark_repeated_gradients(CompiledUnit& unit, Phase phase) {
@@ -262,22 +244,12 @@ void mark_repeated_gradients(CompiledUnit& unit, Phase phase) {
 
 }  // namespace
 
-std::int64_t bytes_of(const ValueInfo& value, std::int64_t tokens, DType dtype) {
-  const std::int64_t rows = value.kind == ValueInfo::Kind::row ? 1 : tokens;
-  return rows * value.columns * size_of(value.kind == ValueInfo::Kind::activation ? dtype : DType::f32);
-}
-
-CompiledUnit place_values(Draft draft, std::int64_t chunk_tokens, DType dtype) {
+CompiledUnit place_values(UnitDraft draft, std::int64_t chunk_tokens, DType dtype) {
   CompiledUnit unit{.places = Placer(draft).place(chunk_tokens, dtype), .chunk_tokens = chunk_tokens};
   unit.values = std::move(draft.values);
+  unit.boundary = std::move(draft.boundary);
   for (const Phase phase : all_phases) {
-    for (Node& node : draft.nodes[phase]) {
-      if (node.is<op::Split>() || node.is<op::Join>()) {
-        for (Node& copy : as_copies(node, unit, dtype)) append_placed(std::move(copy), unit, unit.nodes[phase]);
-      } else {
-        append_placed(std::move(node), unit, unit.nodes[phase]);
-      }
-    }
+    for (Node& node : draft.nodes[phase]) append_placed(std::move(node), unit, dtype, unit.nodes[phase]);
     mark_repeated_gradients(unit, phase);
   }
   return unit;

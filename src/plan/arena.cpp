@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "plan/instruction.hpp"
+#include "support/first_fit.hpp"
 
 namespace zt::planner {
 namespace {
@@ -38,38 +39,38 @@ struct Packing {
 };
 
 /// A ring's buffers in order of birth, each with the lowest slot that was free then.
-struct Seating {
-  std::vector<std::pair<BufferId, int>> seats;
+struct SlotAssignment {
+  std::vector<std::pair<BufferId, int>> buffers;
   int slots = 0;
 };
 
-Seating seat_ring(Ring ring, const Lifetimes& lifetimes) {
+SlotAssignment assign_slots(Ring ring, const Lifetimes& lifetimes) {
   std::ranges::sort(ring, {}, [&](BufferId id) { return lifetimes[id].begin; });
   using Taken = std::pair<std::int64_t, int>;  // Until when, and which slot.
   std::priority_queue<Taken, std::vector<Taken>, std::greater<>> taken;
   std::priority_queue<int, std::vector<int>, std::greater<>> vacant;
-  Seating seating;
+  SlotAssignment assignment;
   for (const BufferId id : ring) {
     for (; !taken.empty() && taken.top().first <= lifetimes[id].begin; taken.pop()) vacant.push(taken.top().second);
-    if (vacant.empty()) vacant.push(seating.slots++);
-    seating.seats.emplace_back(id, vacant.top());
+    if (vacant.empty()) vacant.push(assignment.slots++);
+    assignment.buffers.emplace_back(id, vacant.top());
     taken.emplace(lifetimes[id].end, vacant.top());
     vacant.pop();
   }
-  return seating;
+  return assignment;
 }
 
 std::vector<Block> make_blocks(const StagePlan& stage, const std::vector<Ring>& rings, const Lifetimes& lifetimes) {
-  std::vector<Seating> seatings;
+  std::vector<SlotAssignment> assignments;
   std::size_t slots = 0;
-  for (const Ring& ring : rings) slots += seatings.emplace_back(seat_ring(ring, lifetimes)).slots;
+  for (const Ring& ring : rings) slots += assignments.emplace_back(assign_slots(ring, lifetimes)).slots;
   const bool whole_rings = slots > most_blocks;
 
   std::vector<Block> blocks;
-  for (const Seating& seating : seatings) {
+  for (const SlotAssignment& assignment : assignments) {
     const std::size_t first = blocks.size();
-    blocks.resize(first + (whole_rings ? 1 : seating.slots));
-    for (const auto& [id, slot] : seating.seats) {
+    blocks.resize(first + (whole_rings ? 1 : assignment.slots));
+    for (const auto& [id, slot] : assignment.buffers) {
       Block& block = blocks[first + (whole_rings ? 0 : slot)];
       const std::int64_t bytes = arena_footprint(stage.buffers[id]);
       const std::int64_t offset = whole_rings ? slot * bytes : 0;
@@ -104,23 +105,14 @@ Packing first_fit(const std::vector<Block>& blocks, const std::vector<double>& r
   for (std::size_t i = 0; i < blocks.size(); ++i) order.emplace_back(-ranks[i], i);
   std::ranges::sort(order);
 
-  struct Placed {
-    Range bytes;
-    const Block* block = nullptr;
-  };
-  std::vector<Placed> placed;  // In order of offset.
+  FirstFit<const Block*> memory;
   Packing packing{.offsets = std::vector<std::int64_t>(blocks.size())};
   for (const auto& [rank, index] : order) {
     const Block& block = blocks[index];
-    std::int64_t offset = 0;
-    for (const Placed& other : placed) {
-      if (other.bytes.begin >= offset + block.bytes) break;
-      if (other.bytes.end > offset && ever_together(block, *other.block)) offset = other.bytes.end;
-    }
-    const auto above = std::ranges::upper_bound(placed, offset, {}, [](const Placed& p) { return p.bytes.begin; });
-    placed.insert(above, {{offset, offset + block.bytes}, &block});
-    packing.offsets[index] = offset;
-    packing.bytes = std::max(packing.bytes, offset + block.bytes);
+    const Range bytes =
+        memory.place(&block, block.bytes, [&](const Block* other) { return ever_together(block, *other); });
+    packing.offsets[index] = bytes.begin;
+    packing.bytes = std::max(packing.bytes, bytes.end);
   }
   return packing;
 }

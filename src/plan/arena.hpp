@@ -10,7 +10,7 @@
 
 namespace zt::planner {
 
-enum class Holds : std::uint8_t { region, weights, gradients, wire };
+enum class Holds : std::uint8_t { region, weights, gradients, wire, wire_part };
 
 /// Names the buffers that play one part for one micro-batch after another. They are the same size and take turns
 /// in a few slots, so that a unit meets the same addresses again and its CUDA graphs can be replayed.

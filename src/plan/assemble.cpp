@@ -8,7 +8,7 @@ namespace zt::planner {
 namespace {
 
 /// The passes put each Wait as late as it can be. Without overlap, it moves up to its transfer's start.
-Program line_up(Draft& draft, bool overlap) {
+Program line_up(ProgramDraft& draft, bool overlap) {
   Program program{.transfers = draft.transfers};
   const auto append = [&](std::vector<Instruction> instructions) {
     for (Instruction& instruction : instructions) {
@@ -45,8 +45,8 @@ void add_releases(Program& program, const Lifetimes& lifetimes) {
 
 }  // namespace
 
-Program assemble(const Job& job, Draft& draft) {
-  Program program = line_up(draft, job.config.zero.overlap_comm);
+Program assemble(const Inputs& inputs, ProgramDraft& draft) {
+  Program program = line_up(draft, inputs.config.zero.overlap_comm);
   const Lifetimes lifetimes = find_lifetimes(draft.stage, program);
   place_in_arena(draft.stage, draft.rings, lifetimes);
   add_releases(program, lifetimes);

@@ -25,18 +25,16 @@ struct BufferLister {
     for (const Message& message : exchange.sends) into.push_back(message.buffer);
     for (const Message& message : exchange.receives) into.push_back(message.buffer);
   }
-  void operator()(const Narrow& narrow) const { into = {narrow.from.buffer, narrow.into.buffer}; }
-  void operator()(const Gather& gather) const { into.push_back(gather.into); }
-  void operator()(const Reduce& reduce) const { into.push_back(reduce.data.buffer); }
-  void operator()(const Collect& collect) const { into.push_back(collect.from.buffer); }
+  void operator()(const Copy& copy) const { into = {copy.from.buffer, copy.into.buffer}; }
+  void operator()(const Collective& collective) const { into.push_back(collective.data.buffer); }
   void operator()(const Release& release) const { into.push_back(release.buffer); }
-  void operator()(const SumShared& /*sum*/) const {}
   void operator()(const Wait& /*wait*/) const {}
   void operator()(const Agree& /*agree*/) const {}
   void operator()(const Update& /*update*/) const {}
 };
 
 struct Describer {
+  const StagePlan& stage;
   const ModelProfile& model;
 
   std::string operator()(const Compute& compute) const {
@@ -51,11 +49,17 @@ struct Describer {
     for (const Message& got : exchange.receives) parts.push_back(fmt::format("receive from stage {}", got.peer_stage));
     return fmt::format("{}", fmt::join(parts, " and "));
   }
-  std::string operator()(const Gather& gather) const { return fmt::format("gather bucket {}", gather.bucket.value); }
-  std::string operator()(const Narrow& narrow) const { return fmt::format("narrow bucket {}", narrow.bucket.value); }
-  std::string operator()(const Reduce& reduce) const { return fmt::format("reduce bucket {}", reduce.bucket.value); }
-  std::string operator()(const Collect& sum) const { return fmt::format("collect bucket {}", sum.bucket.value); }
-  std::string operator()(const SumShared& sum) const { return fmt::format("sum shared bucket {}", sum.bucket.value); }
+  std::string operator()(const Collective& collective) const {
+    const int bucket = collective.bucket.value;
+    if (collective.kind == Collective::Kind::all_gather) return fmt::format("gather bucket {}", bucket);
+    if (collective.axes.has(Axis::ends)) return fmt::format("sum shared bucket {}", bucket);
+    return fmt::format("reduce bucket {}{}", bucket, collective.axes.has(Axis::replica) ? " between replicas" : "");
+  }
+  std::string operator()(const Copy& copy) const {
+    return fmt::format("{} bucket {}",
+                       stage.buffers[copy.into.buffer].lifetime == Lifetime::transient ? "narrow" : "collect",
+                       copy.bucket.value);
+  }
   std::string operator()(const Wait& wait) const { return fmt::format("wait for transfer {}", wait.transfer.value); }
   std::string operator()(const Release& end) const { return fmt::format("release buffer {}", end.buffer.value); }
   std::string operator()(const Agree& /*agree*/) const { return "agree on loss and norm"; }
@@ -65,9 +69,7 @@ struct Describer {
 }  // namespace
 
 TransferId planner::started_transfer(const Instruction& instruction) {
-  if (const auto* gather = std::get_if<Gather>(&instruction)) return gather->transfer;
-  if (const auto* reduce = std::get_if<Reduce>(&instruction)) return reduce->transfer;
-  if (const auto* sum = std::get_if<SumShared>(&instruction)) return sum->transfer;
+  if (const auto* collective = std::get_if<Collective>(&instruction)) return collective->transfer;
   if (const auto* exchange = std::get_if<Exchange>(&instruction)) return exchange->transfer;
   return {};
 }
@@ -77,8 +79,8 @@ void planner::list_buffers(const Instruction& instruction, std::vector<BufferId>
   std::visit(BufferLister{into}, instruction);
 }
 
-std::string describe(const Instruction& instruction, const ModelProfile& model) {
-  return std::visit(Describer{model}, instruction);
+std::string describe(const Instruction& instruction, const StagePlan& stage, const ModelProfile& model) {
+  return std::visit(Describer{stage, model}, instruction);
 }
 
 }  // namespace zt

@@ -1,27 +1,35 @@
 #pragma once
 
-// Where a pipeline stage's parameters lie, and which replica owns which part.
+// Where a pipeline stage's parameters lie, and which rank owns which part.
 
 #include <cstdint>
 #include <vector>
 
 #include "graph/parameter.hpp"
+#include "plan/mesh.hpp"
 #include "support/numbers.hpp"
 
 namespace zt {
 
 using GroupId = Id<struct GroupTag>;
 using BucketId = Id<struct BucketTag>;
+using BufferId = Id<struct BufferTag>;
 
-/// Ranks as data x pipeline. A stage's replicas are neighbours, because they exchange the most.
-struct Mesh {
-  int replicas = 1;
-  int stages = 1;
+/// The axes that cut what is kept of a parameter. Along the other data-parallel axes, ranks hold copies.
+struct Sharding {
+  Axes state;      ///< Of the master weights and the optimizer. A rank updates its own part.
+  Axes gradients;  ///< Those of the state, or none. If they are cut, each micro-batch's are reduced.
+  Axes weights;    ///< Likewise. If they are cut, they are gathered for each use.
 
-  [[nodiscard]] int world_size() const { return replicas * stages; }
-  [[nodiscard]] int rank_of(int stage, int replica) const { return (stage * replicas) + replica; }
-  [[nodiscard]] int stage_of(int rank) const { return rank / replicas; }
-  [[nodiscard]] int replica_of(int rank) const { return rank % replicas; }
+  auto operator<=>(const Sharding&) const = default;
+};
+
+/// A group's buffers that last for the whole run. Each holds the whole group, or only a rank's own parts.
+struct Residents {
+  BufferId weights;
+  BufferId gradients;               ///< Unless it is frozen.
+  BufferId master;                  ///< fp32 weights, where the model's dtype is narrower.
+  std::vector<BufferId> optimizer;  ///< As Plan::optimizer_state names them.
 };
 
 struct Placement {
@@ -37,30 +45,31 @@ struct Group {
   std::vector<BucketId> buckets;  ///< They tile the group, in order.
   bool trainable = true;
   bool shared = false;  ///< A tied tensor that both the first and the last stage hold, sliced alike.
+  Sharding sharding;
+  Residents residents;
 };
 
 /// A range of a group that travels in one collective.
 struct Bucket {
   GroupId group;
-  /// Replica r's part of the group is [bounds[r], bounds[r + 1]), which may be empty. Under ZeRO-0 every replica
-  /// owns the whole bucket, and the parts only share out the work of the gradient norm and of saving.
+  /// Owner n, counted along the axes of the state, has [bounds[n], bounds[n + 1]) of the group, which may be empty.
   std::vector<std::int64_t> bounds;
-  /// For each replica, where what it owns of this bucket starts in its shard buffers. Frozen buckets count apart.
+  /// For each owner, where its part starts in the sharded buffers.
   std::vector<std::int64_t> shard_offsets;
 
   [[nodiscard]] Range whole() const { return {bounds.front(), bounds.back()}; }
-  [[nodiscard]] Range part(int replica) const { return {bounds.at(replica), bounds.at(replica + 1)}; }
+  [[nodiscard]] Range part(int owner) const { return {bounds.at(owner), bounds.at(owner + 1)}; }
 };
 
 struct Layout {
-  int zero_stage = 0;  ///< As it runs: 0 where there is one replica, and so nothing to shard.
   Table<GroupId, Group> groups;
   Table<BucketId, Bucket> buckets;
 
-  /// The range of the bucket's group that a replica keeps state for, and updates.
-  [[nodiscard]] Range owned(BucketId bucket, int replica) const {
-    return zero_stage == 0 ? buckets[bucket].whole() : buckets[bucket].part(replica);
-  }
+  [[nodiscard]] const Group& group_of(BucketId bucket) const { return groups[buckets[bucket].group]; }
+  /// The range of the bucket's group that a rank keeps state for, and updates.
+  [[nodiscard]] Range owned(BucketId bucket, const Mesh& mesh, int rank) const;
+  /// The range that a rank answers for in the norm and in checkpoints: over all ranks, each element once.
+  [[nodiscard]] Range counted(BucketId bucket, const Mesh& mesh, int rank) const;
 };
 
 }  // namespace zt

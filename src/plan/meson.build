@@ -1,14 +1,18 @@
 plan_sources = files(
   'arena.cpp',
   'assemble.cpp',
+  'gradients.cpp',
   'instruction.cpp',
+  'layout.cpp',
+  'mesh.cpp',
   'partition.cpp',
   'pipeline.cpp',
   'plan.cpp',
   'predict.cpp',
   'schedule.cpp',
   'sharding.cpp',
-  'zero.cpp',
+  'traffic.cpp',
+  'weights.cpp',
 )
 subdir('verify')
 plan_uses = [graph_dep, config_dep]

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "plan/arena.hpp"
-#include "plan/job.hpp"
+#include "plan/inputs.hpp"
 #include "plan/plan.hpp"
 #include "plan/schedule.hpp"
 
@@ -15,11 +15,11 @@ namespace zt::planner {
 
 /// The order of business between two computes. A rank's transfers may run one at a time, so the urgent come first,
 /// and one that has to wait for another stage comes last.
-enum class Turn : std::uint8_t { ready_messages, gathers, reductions, awaited_messages, waits };
-using Gap = PerValue<Turn, std::vector<Instruction>, 5>;
+enum class Priority : std::uint8_t { ready_messages, gathers, reductions, awaited_messages, waits };
+using Gap = PerValue<Priority, std::vector<Instruction>, 5>;
 
 /// One stage's program in the making.
-struct Draft {
+struct ProgramDraft {
   StagePlan& stage;
   std::vector<TimedCompute> computes;
   std::vector<Gap> gaps;  ///< Gap k comes before compute k, and one more follows the last.
@@ -28,6 +28,10 @@ struct Draft {
   int transfers = 0;
 
   TransferId new_transfer() { return TransferId(transfers++); }
+  /// Ends with a Wait for each transfer from that number on.
+  void await_since(int first) {
+    for (int transfer = first; transfer < transfers; ++transfer) ending.emplace_back(Wait{TransferId(transfer)});
+  }
   BufferId new_buffer(RingKey ring, Purpose purpose, DType dtype, std::int64_t elements) {
     const BufferId id = stage.buffers.add({.purpose = purpose, .dtype = dtype, .elements = elements});
     rings[ring].push_back(id);
@@ -36,21 +40,24 @@ struct Draft {
 };
 
 /// Gives every compute the buffers of its regions.
-void add_activations(const Job& job, Draft& draft);
+void add_activations(const Inputs& inputs, ProgramDraft& draft);
 
 /// Sends activations and their gradients between the stages.
-void add_pipeline_transfers(const Job& job, std::span<Draft> drafts);
+void add_pipeline_transfers(const Inputs& inputs, std::span<ProgramDraft> drafts);
 
-/// Gives every compute its weights, which ZeRO-3 gathers.
-void add_weights(const Job& job, Draft& draft);
+/// Gives every compute its weights, gathered if they are cut.
+void add_weights(const Inputs& inputs, ProgramDraft& draft);
 
 /// Gives every compute a place for its gradients, and brings their sum to its owner.
-void add_gradients(const Job& job, Draft& draft);
+void add_gradients(const Inputs& inputs, ProgramDraft& draft);
 
-/// Ends a training step: sums tied gradients, agrees, updates, and refreshes the weights.
-void add_update(const Job& job, Draft& draft);
+/// Ends a training step: agrees, updates, and refreshes the weights.
+void add_update(ProgramDraft& draft);
+
+/// StagePlan::share.
+Program share_weights(const StagePlan& stage);
 
 /// Lines a draft up as a program, frees each buffer after its last use, and finds it a place in the arena.
-Program assemble(const Job& job, Draft& draft);
+Program assemble(const Inputs& inputs, ProgramDraft& draft);
 
 }  // namespace zt::planner

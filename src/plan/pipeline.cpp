@@ -14,15 +14,15 @@ namespace zt::planner {
 namespace {
 
 /// A region's contents for one micro-batch, named by the unit that writes them.
-struct Value {
+struct Written {
   UnitId unit;
   Region region = Region::output;
   int micro_batch = 0;
 
-  auto operator<=>(const Value&) const = default;
+  auto operator<=>(const Written&) const = default;
 };
 
-Value value_of(const Compute& compute, Region region) {
+Written value_of(const Compute& compute, Region region) {
   if (region == Region::input) return {UnitId(compute.unit.value - 1), Region::output, compute.micro_batch};
   if (region == Region::output_gradient) {
     return {UnitId(compute.unit.value + 1), Region::input_gradient, compute.micro_batch};
@@ -30,11 +30,11 @@ Value value_of(const Compute& compute, Region region) {
   return {compute.unit, region, compute.micro_batch};
 }
 
-BufferId new_region(const Job& job, Draft& draft, const Value& value, Phase writer) {
-  const std::int64_t bytes = job.profile(value.unit, writer).written_bytes[value.region];
+BufferId new_region(const Inputs& inputs, ProgramDraft& draft, const Written& value, Phase writer) {
+  const std::int64_t bytes = inputs.profile(value.unit, writer).written_bytes[value.region];
   expect(bytes > 0, "a unit reads only regions that some phase writes");
   const bool boundary = value.region == Region::output || value.region == Region::input_gradient;
-  const DType dtype = boundary ? job.model.dtype : DType::u8;
+  const DType dtype = boundary ? inputs.model.dtype : DType::u8;
   const RingKey ring{.holds = Holds::region, .index = value.unit.value, .phase = writer, .region = value.region};
   const Purpose purpose = value.region == Region::scratch ? Purpose::buffers : Purpose::activations;
   return draft.new_buffer(ring, purpose, dtype, ceil_div(bytes, size_of(dtype)));
@@ -60,28 +60,28 @@ struct Delivery {
 };
 
 /// The values that cross between stages, in the order of all messages.
-std::vector<Delivery> find_deliveries(const Job& job, std::span<const Draft> drafts) {
-  Table<UnitId, int> stage_of(job.model.units.size());
-  for (int stage = 0; stage < job.mesh.stages; ++stage) {
+std::vector<Delivery> find_deliveries(const Inputs& inputs, std::span<const ProgramDraft> drafts) {
+  Table<UnitId, int> stage_of(inputs.model.units.size());
+  for (int stage = 0; stage < inputs.mesh.stages(); ++stage) {
     for (const UnitId unit : drafts[stage].stage.units) stage_of[unit] = stage;
   }
-  std::map<Value, Delivery> found;
-  for (int stage = 0; stage < job.mesh.stages; ++stage) {
+  std::map<Written, Delivery> found;
+  for (int stage = 0; stage < inputs.mesh.stages(); ++stage) {
     for (std::size_t k = 0; k < drafts[stage].computes.size(); ++k) {
       const Compute& compute = drafts[stage].computes[k].compute;
       for (const Region region : {Region::input, Region::output_gradient}) {
-        const Value value = value_of(compute, region);
+        const Written value = value_of(compute, region);
         if (!compute.regions[region] || stage_of[value.unit] == stage) continue;
         found.try_emplace(value, Delivery{.to = {stage, compute.regions[region], k}});
       }
     }
   }
   std::vector<Delivery> deliveries;
-  for (int stage = 0; stage < job.mesh.stages; ++stage) {
+  for (int stage = 0; stage < inputs.mesh.stages(); ++stage) {
     for (std::size_t k = 0; k < drafts[stage].computes.size(); ++k) {
       const TimedCompute& timed = drafts[stage].computes[k];
       for (const Region region : {Region::output, Region::input_gradient}) {
-        if (job.profile(timed.compute.unit, timed.compute.phase).written_bytes[region] == 0) continue;
+        if (inputs.profile(timed.compute.unit, timed.compute.phase).written_bytes[region] == 0) continue;
         const auto wanted = found.find(value_of(timed.compute, region));
         if (wanted == found.end()) continue;
         deliveries.push_back({timed.end, {stage, timed.compute.regions[region], k + 1}, wanted->second.to});
@@ -94,7 +94,7 @@ std::vector<Delivery> find_deliveries(const Job& job, std::span<const Draft> dra
 
 /// The gap in which to receive what is sent at `time`. With overlap, that is before the compute that runs then,
 /// so that the data arrives behind it. Without, an early receive would stall that compute.
-std::size_t receive_gap(const Draft& draft, double time, bool overlap) {
+std::size_t receive_gap(const ProgramDraft& draft, double time, bool overlap) {
   const auto next = std::ranges::lower_bound(draft.computes, time, {}, &TimedCompute::start);
   const auto gap = static_cast<std::size_t>(next - draft.computes.begin());
   if (!overlap || gap == 0) return gap;
@@ -120,14 +120,14 @@ bool crosses(const Postings& sender, std::size_t send_gap, const Postings& recei
   return sender.back().exchange.sends.empty() && sender.back().gap == send_gap && receiver.back().gap == receive_gap;
 }
 
-std::vector<Postings> post_deliveries(const Job& job, std::span<const Draft> drafts) {
+std::vector<Postings> post_deliveries(const Inputs& inputs, std::span<const ProgramDraft> drafts) {
   std::vector<Postings> postings(drafts.size());
-  const std::vector<Delivery> deliveries = find_deliveries(job, drafts);
+  const std::vector<Delivery> deliveries = find_deliveries(inputs, drafts);
   for (std::size_t index = 0; index < deliveries.size(); ++index) {
     const auto& [time, from, to] = deliveries[index];
     Postings& sender = postings[from.stage];
     Postings& receiver = postings[to.stage];
-    const std::size_t gap = receive_gap(drafts[to.stage], time, job.config.zero.overlap_comm);
+    const std::size_t gap = receive_gap(drafts[to.stage], time, inputs.config.zero.overlap_comm);
     expect(gap <= to.gap, "a message is received before it is read");
     expect((sender.empty() || sender.back().gap <= from.gap) && (receiver.empty() || receiver.back().gap <= gap),
            "a stage issues its messages in the order of all messages");
@@ -143,7 +143,7 @@ std::vector<Postings> post_deliveries(const Job& job, std::span<const Draft> dra
 }
 
 /// A send is awaited once the next is under way, or sooner if a compute uses its buffer.
-void limit_sends_in_flight(const Draft& draft, Postings& postings) {
+void limit_sends_in_flight(const ProgramDraft& draft, Postings& postings) {
   std::size_t next_send_gap = draft.computes.size();
   for (std::size_t i = postings.size(); i-- > 0;) {
     Posting& posting = postings[i];
@@ -160,39 +160,39 @@ void limit_sends_in_flight(const Draft& draft, Postings& postings) {
 
 }  // namespace
 
-void add_activations(const Job& job, Draft& draft) {
-  std::map<Value, BufferId> buffers;
+void add_activations(const Inputs& inputs, ProgramDraft& draft) {
+  std::map<Written, BufferId> buffers;
   for (TimedCompute& timed : draft.computes) {
     Compute& compute = timed.compute;
-    const PhaseProfile& profile = job.profile(compute.unit, compute.phase);
+    const PhaseProfile& profile = inputs.profile(compute.unit, compute.phase);
     for (std::size_t index = 0; index < region_count; ++index) {
       const auto region = static_cast<Region>(index);
       const bool writes = profile.written_bytes[region] > 0;
       if (!writes && !profile.reads[region]) continue;
-      const Value value = value_of(compute, region);
+      const Written value = value_of(compute, region);
       BufferId& buffer = buffers[value];
       if (writes) {
-        buffer = new_region(job, draft, value, compute.phase);
+        buffer = new_region(inputs, draft, value, compute.phase);
       } else if (!buffer && value.unit != compute.unit) {
-        buffer = new_region(job, draft, value, writer_of(region, compute.phase));
+        buffer = new_region(inputs, draft, value, writer_of(region, compute.phase));
       }
       compute.regions[region] = buffer;
     }
   }
 }
 
-void add_pipeline_transfers(const Job& job, std::span<Draft> drafts) {
-  std::vector<Postings> postings = post_deliveries(job, drafts);
+void add_pipeline_transfers(const Inputs& inputs, std::span<ProgramDraft> drafts) {
+  std::vector<Postings> postings = post_deliveries(inputs, drafts);
   for (std::size_t stage = 0; stage < drafts.size(); ++stage) {
-    Draft& draft = drafts[stage];
+    ProgramDraft& draft = drafts[stage];
     limit_sends_in_flight(draft, postings[stage]);
     for (Posting& posting : postings[stage]) {
       const TransferId transfer = draft.new_transfer();
       const bool ready = posting.gap > 0 && posting.time <= draft.computes[posting.gap - 1].end;
       posting.exchange.transfer = transfer;
-      draft.gaps[posting.gap][ready ? Turn::ready_messages : Turn::awaited_messages].emplace_back(
+      draft.gaps[posting.gap][ready ? Priority::ready_messages : Priority::awaited_messages].emplace_back(
           std::move(posting.exchange));
-      draft.gaps[posting.wait_gap][Turn::waits].emplace_back(Wait{transfer});
+      draft.gaps[posting.wait_gap][Priority::waits].emplace_back(Wait{transfer});
     }
   }
 }

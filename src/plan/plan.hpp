@@ -11,26 +11,19 @@
 
 namespace zt {
 
-/// The buffers that last for the whole run. Those that a job does not need refer to nothing.
-struct Residents {
-  Table<GroupId, BufferId> weights;    ///< Whole groups, below ZeRO-3.
-  Table<GroupId, BufferId> gradients;  ///< Whole trainable groups, below ZeRO-2.
-  BufferId weight_shard;               ///< ZeRO-3, trainable.
-  BufferId frozen_shard;               ///< ZeRO-3, frozen.
-  BufferId gradient_shard;             ///< ZeRO-2 and 3.
-  BufferId master;                     ///< fp32 weights, where the model's dtype is narrower.
-  BufferId first_moment;               ///< AdamW, or SGD with momentum.
-  BufferId second_moment;              ///< AdamW.
-};
-
 struct StagePlan {
   std::vector<UnitId> units;
   Layout layout;
   Table<BufferId, Buffer> buffers;
-  Residents residents;
   std::int64_t arena_bytes = 0;
+  Program share;     ///< After loading: the owners fill in each other's parts of the weights that are kept whole.
   Program train;     ///< One optimizer step.
   Program evaluate;  ///< The loss of as many micro-batches, ending in Agree, which then reads no gradient.
+
+  /// Names a rank's own part of a bucket in one of its group's Residents.
+  [[nodiscard]] BucketView own_part(BucketId bucket, BufferId resident) const;
+  /// The elements of its buffer that a view stands for on a rank.
+  [[nodiscard]] Range range_of(BucketId bucket, const BucketView& view, const Mesh& mesh, int rank) const;
 };
 
 /// One schedule entry: a phase of one chunk of consecutive units, timed in units of its cost.
@@ -45,6 +38,8 @@ struct TimedTask {
 
 struct Plan {
   Mesh mesh;
+  std::vector<Axes> teams;  ///< The world, the pipeline, and whatever others the programs communicate in.
+  std::vector<std::string> optimizer_state;  ///< The names of what it keeps for each element, in fp32.
   int micro_batches = 1;
   std::vector<StagePlan> stages;
   std::vector<TimedTask> timeline;  ///< The step with free transfers, in order of start.
@@ -54,23 +49,10 @@ struct Plan {
 /// Plans a job whose config has been loaded for `world_size` ranks. A split that cannot be made is an InputError.
 Plan make_plan(const Config& config, const ModelProfile& model, int world_size);
 
-struct Slice {
-  BufferId buffer;
-  Range elements;
-};
-
-/// The state that a replica keeps for Layout::owned of one bucket. Slices that do not exist have no buffer.
-struct Shard {
-  Slice weights;  ///< In the model's dtype: what Gather sends.
-  Slice master;   ///< In fp32; the same as `weights` in an fp32 job. None if frozen.
-  Slice gradient;
-  Slice first_moment;
-  Slice second_moment;
-};
-
-Shard shard_of(const StagePlan& stage, BucketId bucket, int replica);
+/// The same without the training program, for a model that is only run.
+Plan make_evaluation_plan(const Config& config, const ModelProfile& model, int world_size);
 
 /// One line for an error or a trace, such as "reduce bucket 3".
-std::string describe(const Instruction& instruction, const ModelProfile& model);
+std::string describe(const Instruction& instruction, const StagePlan& stage, const ModelProfile& model);
 
 }  // namespace zt

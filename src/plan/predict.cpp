@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 #include <span>
 
 #include "plan/arena.hpp"
+#include "plan/traffic.hpp"
 
 namespace zt {
 namespace {
@@ -51,32 +53,39 @@ BytesByPurpose library_peak(const StagePlan& stage, const ModelProfile& model) {
   return peak;
 }
 
-void add_memory(const StagePlan& stage, const ModelProfile& model, std::int64_t fixed_bytes,
-                std::span<RankPrediction> replicas) {
+void add_memory(const StagePlan& stage, const Mesh& mesh, const ModelProfile& model, std::int64_t fixed_bytes,
+                std::span<RankPrediction> ranks) {
   BytesByPurpose common = arena_by_purpose(stage);
   const BytesByPurpose library = library_peak(stage, model);
   common[Purpose::activations] += library[Purpose::activations];
   common[Purpose::buffers] += library[Purpose::buffers] + fixed_bytes;
-  for (RankPrediction& rank : replicas) rank.peak_by_purpose = common;
+  for (RankPrediction& rank : ranks) rank.peak_by_purpose = common;
   for (const Buffer& buffer : stage.buffers) {
     if (buffer.lifetime == Lifetime::transient) continue;
-    for (int replica = 0; replica < std::ssize(replicas); ++replica) {
-      replicas[replica].peak_by_purpose[buffer.purpose] += buffer.elements_on(replica) * size_of(buffer.dtype);
+    for (RankPrediction& rank : ranks) {
+      rank.peak_by_purpose[buffer.purpose] += buffer.elements_on(mesh, rank.rank) * size_of(buffer.dtype);
     }
   }
-  for (RankPrediction& rank : replicas) rank.peak_tensor_bytes = total(rank.peak_by_purpose);
+  for (RankPrediction& rank : ranks) rank.peak_tensor_bytes = total(rank.peak_by_purpose);
 }
 
-void add_gpu_overhead(const StagePlan& stage, const Mesh& mesh, const Config& config, const ModelProfile& model,
-                      std::span<RankPrediction> replicas) {
-  // NCCL has a group for the world, and one for each other set of several ranks that a rank communicates in.
-  int groups = mesh.world_size() > 1 ? 1 : 0;
-  if (mesh.replicas > 1 && mesh.stages > 1) groups += 2;
-  if (mesh.stages > 2 && std::ranges::any_of(stage.layout.groups, &Group::shared)) groups += 1;
+/// NCCL has a group for each set of several ranks that a rank communicates in.
+std::int64_t count_nccl_groups(const Plan& plan, int rank) {
+  std::set<std::vector<int>> groups;
+  for (const Axes team : plan.teams) {
+    if (std::vector<int> members = plan.mesh.members(team, rank); members.size() > 1) groups.insert(std::move(members));
+  }
+  return std::ssize(groups);
+}
+
+void add_gpu_overhead(const Plan& plan, const Config& config, const ModelProfile& model,
+                      std::span<RankPrediction> ranks) {
+  const StagePlan& stage = plan.stages[ranks.front().stage];
+  const std::int64_t groups = count_nccl_groups(plan, ranks.front().rank);
   // Graphs keep LibTorch's temporaries for good, and work that has no graph yet needs its own beside them.
   const std::int64_t warm_up_bytes =
       config.compile == CompileMode::reduce_overhead ? total(library_peak(stage, model)) : 0;
-  for (RankPrediction& rank : replicas) {
+  for (RankPrediction& rank : ranks) {
     rank.late_overhead_bytes = kernel_code_bytes + warm_up_bytes;
     rank.overhead_bytes = cuda_context_bytes + (groups * nccl_group_bytes) + rank.late_overhead_bytes;
   }
@@ -93,72 +102,14 @@ std::int64_t parameter_elements(const Group& group, Range range) {
   return elements;
 }
 
-void add_ownership(const StagePlan& stage, bool first_stage, DType dtype, std::span<RankPrediction> replicas) {
-  const int moments = (stage.residents.first_moment ? 1 : 0) + (stage.residents.second_moment ? 1 : 0);
+void add_ownership(const StagePlan& stage, const Mesh& mesh, DType dtype, std::span<RankPrediction> ranks) {
   for (const BucketId id : stage.layout.buckets.ids()) {
-    const Bucket& bucket = stage.layout.buckets[id];
-    const Group& group = stage.layout.groups[bucket.group];
-    const std::int64_t saved_bytes = group.trainable ? (1 + moments) * size_of(DType::f32) : size_of(dtype);
-    for (int replica = 0; replica < std::ssize(replicas); ++replica) {
-      replicas[replica].owned_elements += parameter_elements(group, stage.layout.owned(id, replica));
-      if (group.shared && !first_stage) continue;
-      replicas[replica].host_bytes += parameter_elements(group, bucket.part(replica)) * saved_bytes;
-    }
-  }
-}
-
-/// Over a step, the bytes that each element of a bucket takes in each kind of collective.
-struct BucketTraffic {
-  std::int64_t gathered = 0;
-  std::int64_t reduced = 0;
-  std::int64_t shared = 0;
-};
-
-struct Traffic {
-  Table<BucketId, BucketTraffic> buckets;
-  std::int64_t message_bytes = 0;
-  std::int64_t collectives = 0;
-};
-
-Traffic count_traffic(const StagePlan& stage) {
-  const auto width = [&](BufferId id) { return size_of(stage.buffers[id].dtype); };
-  Traffic traffic{.buckets = Table<BucketId, BucketTraffic>(stage.layout.buckets.size())};
-  for (const Instruction& instruction : stage.train.instructions) {
-    if (const auto* gather = std::get_if<Gather>(&instruction)) {
-      traffic.buckets[gather->bucket].gathered += width(gather->into);
-      ++traffic.collectives;
-    } else if (const auto* reduce = std::get_if<Reduce>(&instruction)) {
-      traffic.buckets[reduce->bucket].reduced += width(reduce->data.buffer);
-      ++traffic.collectives;
-    } else if (const auto* sum = std::get_if<SumShared>(&instruction)) {
-      traffic.buckets[sum->bucket].shared += width(shard_of(stage, sum->bucket, 0).gradient.buffer);
-      ++traffic.collectives;
-    } else if (const auto* exchange = std::get_if<Exchange>(&instruction)) {
-      for (const Message& sent : exchange->sends) {
-        traffic.message_bytes += stage.buffers[sent.buffer].elements * width(sent.buffer);
-      }
-    }
-  }
-  return traffic;
-}
-
-/// A replica sends its part to each of the others in a gather, and their parts to them in a reduce-scatter.
-/// An all-reduce is one of each.
-void add_traffic(const StagePlan& stage, const Mesh& mesh, std::span<RankPrediction> replicas) {
-  const Traffic traffic = count_traffic(stage);
-  for (RankPrediction& rank : replicas) {
-    rank.bytes_sent_per_step = traffic.message_bytes;
-    rank.collectives_per_step = traffic.collectives + (mesh.world_size() > 1 ? 1 : 0);
-  }
-  for (const BucketId id : stage.layout.buckets.ids()) {
-    const Bucket& bucket = stage.layout.buckets[id];
-    const BucketTraffic& bytes = traffic.buckets[id];
-    const std::int64_t spread = bytes.gathered + (stage.layout.zero_stage == 0 ? bytes.reduced : 0);
-    for (int replica = 0; replica < mesh.replicas; ++replica) {
-      const std::int64_t part = bucket.part(replica).size();
-      replicas[replica].bytes_sent_per_step += (spread * part * (mesh.replicas - 1)) +
-                                               (bytes.reduced * (bucket.whole().size() - part)) +
-                                               (bytes.shared * stage.layout.owned(id, replica).size());
+    const Group& group = stage.layout.group_of(id);
+    const std::int64_t saved_bytes =
+        group.trainable ? (1 + std::ssize(group.residents.optimizer)) * size_of(DType::f32) : size_of(dtype);
+    for (RankPrediction& rank : ranks) {
+      rank.owned_elements += parameter_elements(group, stage.layout.owned(id, mesh, rank.rank));
+      rank.host_bytes += parameter_elements(group, stage.layout.counted(id, mesh, rank.rank)) * saved_bytes;
     }
   }
 }
@@ -173,25 +124,25 @@ Prediction predict(const Plan& plan, const Config& config, const ModelProfile& m
   for (int rank = 0; rank < plan.mesh.world_size(); ++rank) {
     prediction.ranks.push_back({.rank = rank, .stage = plan.mesh.stage_of(rank)});
   }
-  for (int stage = 0; stage < plan.mesh.stages; ++stage) {
-    const auto replicas = std::span(prediction.ranks).subspan(plan.mesh.rank_of(stage, 0), plan.mesh.replicas);
-    add_memory(plan.stages[stage], model, fixed_bytes, replicas);
-    if (cuda) add_gpu_overhead(plan.stages[stage], plan.mesh, config, model, replicas);
-    add_ownership(plan.stages[stage], stage == 0, model.dtype, replicas);
-    add_traffic(plan.stages[stage], plan.mesh, replicas);
+  for (int stage = 0; stage < plan.mesh.stages(); ++stage) {
+    const auto ranks = std::span(prediction.ranks).subspan(plan.mesh.first_rank_of(stage), plan.mesh.data_ranks());
+    add_memory(plan.stages[stage], plan.mesh, model, fixed_bytes, ranks);
+    if (cuda) add_gpu_overhead(plan, config, model, ranks);
+    add_ownership(plan.stages[stage], plan.mesh, model.dtype, ranks);
+    add_traffic(plan.stages[stage], plan.mesh, config.launch.nproc_per_node, ranks);
   }
   return prediction;
 }
 
 double bubble_fraction(const Plan& plan) {
-  if (plan.mesh.stages == 1) return 0;
+  if (plan.mesh.stages() == 1) return 0;
   double busy = 0;
   double length = 0;
   for (const TimedTask& task : plan.timeline) {
     busy += task.end - task.start;
     length = std::max(length, task.end);
   }
-  return 1 - (busy / (length * plan.mesh.stages));
+  return 1 - (busy / (length * plan.mesh.stages()));
 }
 
 }  // namespace zt

@@ -17,13 +17,14 @@ using BytesByPurpose = PerValue<Purpose, std::int64_t, purpose_count>;
 struct RankPrediction {
   int rank = 0;
   int stage = 0;
-  std::int64_t owned_elements = 0;        ///< Of parameters, in Layout::owned of its buckets; padding does not count.
-  std::int64_t peak_tensor_bytes = 0;     ///< On the device, in a training step.
-  BytesByPurpose peak_by_purpose{};       ///< Adds up to peak_tensor_bytes.
-  std::int64_t overhead_bytes = 0;        ///< What a GPU holds beside tensors: the CUDA context and NCCL's buffers.
-  std::int64_t late_overhead_bytes = 0;   ///< The part of that which it takes only once steps run.
-  std::int64_t host_bytes = 0;            ///< The snapshot that a save holds, in host memory and apart from the peak.
-  std::int64_t bytes_sent_per_step = 0;   ///< To its replicas and along the pipeline.
+  std::int64_t owned_elements = 0;       ///< Of parameters, in Layout::owned of its buckets; padding does not count.
+  std::int64_t peak_tensor_bytes = 0;    ///< On the device, in a training step.
+  BytesByPurpose peak_by_purpose{};      ///< Adds up to peak_tensor_bytes.
+  std::int64_t overhead_bytes = 0;       ///< What a GPU holds beside tensors: the CUDA context and NCCL's buffers.
+  std::int64_t late_overhead_bytes = 0;  ///< The part of that which it takes only once steps run.
+  std::int64_t host_bytes = 0;           ///< The snapshot that a save holds, in host memory and apart from the peak.
+  std::int64_t bytes_sent_per_step = 0;  ///< In collectives and along the pipeline.
+  std::int64_t bytes_between_nodes_per_step = 0;  ///< The part of that which goes to other machines.
   std::int64_t collectives_per_step = 0;  ///< Gathers, reductions and Agree; pipeline messages are not collectives.
 
   [[nodiscard]] std::int64_t device_bytes() const { return peak_tensor_bytes + overhead_bytes; }

@@ -1,6 +1,6 @@
 #pragma once
 
-// The instruction set. All replicas of a stage run the same program.
+// The instruction set. All ranks of a stage run the same program.
 
 #include <cstdint>
 #include <variant>
@@ -12,7 +12,6 @@
 
 namespace zt {
 
-using BufferId = Id<struct BufferTag>;
 /// Numbers a program's transfers from 0. Each is started once and awaited once, within the program.
 using TransferId = Id<struct TransferTag>;
 
@@ -21,20 +20,21 @@ enum class Purpose : std::uint8_t { parameters, gradients, optimizer, activation
 
 enum class Lifetime : std::uint8_t {
   transient,  ///< In the arena, from the first instruction that writes it until its Release.
-  resident,   ///< For the whole run, and the same size on every replica.
-  sharded,    ///< For the whole run; its size depends on the replica.
+  resident,   ///< For the whole run, and the same size on every rank.
+  sharded,    ///< For the whole run; it holds a rank's own parts of buckets, one after another.
 };
 
 struct Buffer {
   Purpose purpose = Purpose::buffers;
   Lifetime lifetime = Lifetime::transient;
   DType dtype = DType::u8;
-  std::int64_t elements = 0;                      ///< Unless sharded.
-  std::vector<std::int64_t> elements_by_replica;  ///< If sharded.
-  std::int64_t arena_offset_bytes = 0;            ///< If transient.
+  std::int64_t elements = 0;                    ///< Unless sharded.
+  Axes cut_by;                                  ///< If sharded.
+  std::vector<std::int64_t> elements_by_owner;  ///< If sharded.
+  std::int64_t arena_offset_bytes = 0;          ///< If transient.
 
-  [[nodiscard]] std::int64_t elements_on(int replica) const {
-    return lifetime == Lifetime::sharded ? elements_by_replica.at(replica) : elements;
+  [[nodiscard]] std::int64_t elements_on(const Mesh& mesh, int rank) const {
+    return lifetime == Lifetime::sharded ? elements_by_owner.at(mesh.index_in(cut_by, rank)) : elements;
   }
 };
 
@@ -60,48 +60,46 @@ struct Compute {
   std::vector<GradientTarget> gradients;  ///< One for each of the phase's gradients.
 };
 
-/// Starts to collect every replica's weights of a bucket into a buffer that holds the bucket's group.
-struct Gather {
-  BucketId bucket;
-  BufferId into;
-  TransferId transfer;
+/// How much of a bucket an operand is.
+enum class Extent : std::uint8_t {
+  whole,   ///< All of it, from the view's offset on.
+  part,    ///< The rank's own part, where it lies within that.
+  packed,  ///< The rank's own part alone: from the offset on, or in a sharded buffer from its shard offset.
 };
 
-/// Names a bucket's gradient: its first element is element `offset` of `buffer`.
-struct BucketBuffer {
+/// Names a bucket's weights or gradient in a buffer.
+struct BucketView {
   BufferId buffer;
+  Extent extent = Extent::whole;
   std::int64_t offset = 0;
+
+  bool operator==(const BucketView&) const = default;
 };
 
-/// Copies a bucket's gradient into a buffer of the wire's dtype.
-struct Narrow {
+/// Starts a collective of the team that `axes` name.
+struct Collective {
+  enum class Kind : std::uint8_t {
+    all_gather,      ///< Fills `data` with weights, from each owner's `source`.
+    reduce_scatter,  ///< Sums a gradient in place. The rank's own part then holds the sum, and the rest nothing.
+    all_reduce,      ///< Sums a gradient in place.
+  };
+  Kind kind = Kind::all_reduce;
+  Axes axes;
   BucketId bucket;
-  BucketBuffer from;
-  BucketBuffer into;
-};
-
-/// Starts to sum a bucket's gradient over the replicas, in place. What a replica owns then holds the sum, and the
-/// rest holds nothing.
-struct Reduce {
-  BucketId bucket;
-  BucketBuffer data;
+  BucketView data;
+  BucketView source;
   TransferId transfer;
 };
 
-/// Adds what this replica owns of a reduced bucket to its Shard::gradient. Not needed where they are one memory.
-struct Collect {
+/// Moves a gradient to another buffer, which may have another dtype.
+struct Copy {
   BucketId bucket;
-  BucketBuffer from;
-  bool overwrite = false;
+  BucketView from;
+  BucketView into;
+  bool adds = false;
 };
 
-/// Starts to sum a shared bucket's Shard::gradient with its twin on the other end of the pipeline, in place.
-struct SumShared {
-  BucketId bucket;
-  TransferId transfer;
-};
-
-/// A whole buffer, to or from the same replica of another stage.
+/// A whole buffer, to or from the rank of another stage that reads the same rows.
 struct Message {
   BufferId buffer;
   int peer_stage = 0;
@@ -123,19 +121,19 @@ struct Release {
   BufferId buffer;
 };
 
-/// Reads every Shard::gradient, and has all ranks agree on loss, norm, overflow and stop request. It is a
+/// Reads the gradients that the rank owns, and has all ranks agree on loss, norm, overflow and stop request. It is a
 /// collective of the whole world, awaited at once, and the program's one host synchronisation.
 struct Agree {};
 
-/// Applies the optimizer to what this replica owns of a bucket, and refreshes its Shard::weights.
+/// Applies the optimizer to what the rank owns of a bucket, and refreshes that part of its weights.
 struct Update {
   BucketId bucket;
 };
 
-using Instruction =
-    std::variant<Compute, Gather, Narrow, Reduce, Collect, SumShared, Exchange, Wait, Release, Agree, Update>;
+using Instruction = std::variant<Compute, Collective, Copy, Exchange, Wait, Release, Agree, Update>;
 
-/// It starts and ends with no transfer in flight, no transient buffer alive, and all resident weights current.
+/// It starts and ends with no transfer in flight and no transient buffer alive, and ends with all resident weights
+/// current.
 struct Program {
   std::vector<Instruction> instructions;
   int transfers = 0;

@@ -15,25 +15,25 @@ struct Task {
 };
 using Order = std::vector<Task>;
 
-int chunks_per_stage(const Job& job) { return static_cast<int>(job.chunks.size()) / job.mesh.stages; }
+int chunks_per_stage(const Inputs& inputs) { return static_cast<int>(inputs.chunks.size()) / inputs.mesh.stages(); }
 
 /// Micro-batches go through a stage's chunks in rounds. A round of fewer than there are stages would leave stages
 /// idle while it comes round again, so a remainder is shared out among the first rounds.
-std::vector<int> round_sizes(const Job& job) {
-  const int rounds = std::max(1, job.micro_batches() / job.mesh.stages);
-  std::vector<int> sizes(rounds, job.micro_batches() / rounds);
-  for (int round = 0; round < job.micro_batches() % rounds; ++round) ++sizes[round];
+std::vector<int> round_sizes(const Inputs& inputs) {
+  const int rounds = std::max(1, inputs.micro_batches() / inputs.mesh.stages());
+  std::vector<int> sizes(rounds, inputs.micro_batches() / rounds);
+  for (int round = 0; round < inputs.micro_batches() % rounds; ++round) ++sizes[round];
   return sizes;
 }
 
 /// A stage's tasks of one phase, in order.
-Order tasks_of(const Job& job, int stage, Phase phase) {
-  const int chunks = chunks_per_stage(job);
+Order tasks_of(const Inputs& inputs, int stage, Phase phase) {
+  const int chunks = chunks_per_stage(inputs);
   Order order;
   int first = 0;
-  for (const int size : round_sizes(job)) {
+  for (const int size : round_sizes(inputs)) {
     for (int turn = 0; turn < chunks; ++turn) {
-      const int chunk = ((phase == Phase::backward ? chunks - 1 - turn : turn) * job.mesh.stages) + stage;
+      const int chunk = ((phase == Phase::backward ? chunks - 1 - turn : turn) * inputs.mesh.stages()) + stage;
       for (int i = 0; i < size; ++i) order.push_back({chunk, first + i, phase});
     }
     first += size;
@@ -42,26 +42,26 @@ Order tasks_of(const Job& job, int stage, Phase phase) {
 }
 
 /// How many forward tasks a stage runs before it alternates between forward and backward.
-int warm_up_tasks(const Job& job, int stage) {
-  const int later_stages = job.mesh.stages - 1 - stage;
-  if (job.mesh.stages == 1) return 0;
-  if (job.config.pipeline.schedule == Schedule::gpipe) return job.micro_batches();
-  if (chunks_per_stage(job) == 1) return later_stages;
-  return (2 * later_stages) + ((chunks_per_stage(job) - 1) * round_sizes(job).front());
+int warm_up_tasks(const Inputs& inputs, int stage) {
+  const int later_stages = inputs.mesh.stages() - 1 - stage;
+  if (inputs.mesh.stages() == 1) return 0;
+  if (inputs.config.pipeline.schedule == Schedule::gpipe) return inputs.micro_batches();
+  if (chunks_per_stage(inputs) == 1) return later_stages;
+  return (2 * later_stages) + ((chunks_per_stage(inputs) - 1) * round_sizes(inputs).front());
 }
 
 /// By how many micro-batches weight gradients trail input gradients. In ZB-H1 a stage puts off one for each
 /// activation that it holds fewer than the first stage, so no stage holds more than the first does under 1F1B.
-int weights_delay(const Job& job, int stage) {
-  return job.config.pipeline.schedule == Schedule::zero_bubble ? stage : 0;
+int weights_delay(const Inputs& inputs, int stage) {
+  return inputs.config.pipeline.schedule == Schedule::zero_bubble ? stage : 0;
 }
 
-Order training_order(const Job& job, int stage) {
-  const Order forward = tasks_of(job, stage, Phase::forward);
-  const Order backward = tasks_of(job, stage, Phase::backward);
+Order training_order(const Inputs& inputs, int stage) {
+  const Order forward = tasks_of(inputs, stage, Phase::forward);
+  const Order backward = tasks_of(inputs, stage, Phase::backward);
   const int count = static_cast<int>(forward.size());
-  const int ahead = std::min(count, warm_up_tasks(job, stage));
-  const int delay = weights_delay(job, stage);
+  const int ahead = std::min(count, warm_up_tasks(inputs, stage));
+  const int delay = weights_delay(inputs, stage);
   Order order(forward.begin(), forward.begin() + ahead);
   for (int i = 0; i < count + delay; ++i) {
     if (i + ahead < count) order.push_back(forward[i + ahead]);
@@ -74,13 +74,14 @@ Order training_order(const Job& job, int stage) {
 }
 
 /// The phases of units that a task stands for. It has none where a frozen prefix needs no backward pass.
-std::vector<Compute> computes_of(const Job& job, const Task& task) {
-  Chunk units = job.chunks[task.chunk];
+std::vector<Compute> computes_of(const Inputs& inputs, const Task& task) {
+  Chunk units = inputs.chunks[task.chunk];
   if (task.phase == Phase::backward || task.phase == Phase::backward_weights) std::ranges::reverse(units);
-  const bool with_weights = task.phase == Phase::backward && weights_delay(job, task.chunk % job.mesh.stages) == 0;
+  const bool with_weights =
+      task.phase == Phase::backward && weights_delay(inputs, task.chunk % inputs.mesh.stages()) == 0;
   std::vector<Compute> computes;
   const auto add = [&](UnitId unit, Phase phase) {
-    if (job.profile(unit, phase).runs)
+    if (inputs.profile(unit, phase).runs)
       computes.push_back({.unit = unit, .phase = phase, .micro_batch = task.micro_batch});
   };
   for (const UnitId unit : units) {
@@ -94,9 +95,9 @@ std::vector<Compute> computes_of(const Job& job, const Task& task) {
 /// waits for its turn, which keeps a frozen stage from running ahead and piling up its output on the next.
 class Simulation {
  public:
-  explicit Simulation(const Job& job) : job_(job), ends_(job.chunks.size() * job.micro_batches()) {
-    table_.stages.resize(job.mesh.stages);
-    for (const UnitProfile& unit : job.model.units) {
+  explicit Simulation(const Inputs& inputs) : inputs_(inputs), ends_(inputs.chunks.size() * inputs.micro_batches()) {
+    table_.stages.resize(inputs.mesh.stages());
+    for (const UnitProfile& unit : inputs.model.units) {
       for (const PhaseProfile& phase : unit.phases) least_cost_ = std::max(least_cost_, phase.flops * 1e-6);
     }
   }
@@ -124,27 +125,27 @@ class Simulation {
 
  private:
   std::optional<double>& end_of(int chunk, int micro_batch, Phase phase) {
-    return ends_[(static_cast<std::size_t>(chunk) * job_.micro_batches()) + micro_batch][phase];
+    return ends_[(static_cast<std::size_t>(chunk) * inputs_.micro_batches()) + micro_batch][phase];
   }
 
   std::optional<double> input_time(const Task& task) {
     if (task.phase == Phase::backward_weights) return end_of(task.chunk, task.micro_batch, Phase::backward);
     if (task.phase != Phase::backward)
       return task.chunk == 0 ? 0.0 : end_of(task.chunk - 1, task.micro_batch, task.phase);
-    if (task.chunk + 1 == std::ssize(job_.chunks)) return end_of(task.chunk, task.micro_batch, Phase::forward);
+    if (task.chunk + 1 == std::ssize(inputs_.chunks)) return end_of(task.chunk, task.micro_batch, Phase::forward);
     return end_of(task.chunk + 1, task.micro_batch, Phase::backward);
   }
 
   /// Evaluation has no backward pass to hold a fast stage back, so its stages are timed as if in lockstep.
   [[nodiscard]] double cost_of(const Task& task, const Compute& compute) const {
-    if (task.phase == Phase::evaluate) return 1.0 / static_cast<double>(job_.chunks[task.chunk].size());
-    return std::max(least_cost_, job_.profile(compute.unit, compute.phase).flops);
+    if (task.phase == Phase::evaluate) return 1.0 / static_cast<double>(inputs_.chunks[task.chunk].size());
+    return std::max(least_cost_, inputs_.profile(compute.unit, compute.phase).flops);
   }
 
   double run_task(const Task& task, double start) {
-    const int stage = task.chunk % job_.mesh.stages;
+    const int stage = task.chunk % inputs_.mesh.stages();
     double now = start;
-    for (Compute& compute : computes_of(job_, task)) {
+    for (Compute& compute : computes_of(inputs_, task)) {
       const double end = now + cost_of(task, compute);
       table_.stages[stage].push_back({std::move(compute), now, end});
       now = end;
@@ -154,7 +155,7 @@ class Simulation {
     return now;
   }
 
-  const Job& job_;
+  const Inputs& inputs_;
   std::vector<PerPhase<std::optional<double>>> ends_;
   double least_cost_ = 1e-3;  ///< Even a lookup takes time, so that an effect is always later than its cause.
   Timetable table_;
@@ -162,16 +163,16 @@ class Simulation {
 
 }  // namespace
 
-Timetable schedule_training(const Job& job) {
-  std::vector<Order> orders(job.mesh.stages);
-  for (int stage = 0; stage < job.mesh.stages; ++stage) orders[stage] = training_order(job, stage);
-  return Simulation(job).run(orders);
+Timetable schedule_training(const Inputs& inputs) {
+  std::vector<Order> orders(inputs.mesh.stages());
+  for (int stage = 0; stage < inputs.mesh.stages(); ++stage) orders[stage] = training_order(inputs, stage);
+  return Simulation(inputs).run(orders);
 }
 
-Timetable schedule_evaluation(const Job& job) {
-  std::vector<Order> orders(job.mesh.stages);
-  for (int stage = 0; stage < job.mesh.stages; ++stage) orders[stage] = tasks_of(job, stage, Phase::evaluate);
-  return Simulation(job).run(orders);
+Timetable schedule_evaluation(const Inputs& inputs) {
+  std::vector<Order> orders(inputs.mesh.stages());
+  for (int stage = 0; stage < inputs.mesh.stages(); ++stage) orders[stage] = tasks_of(inputs, stage, Phase::evaluate);
+  return Simulation(inputs).run(orders);
 }
 
 }  // namespace zt::planner

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "plan/job.hpp"
+#include "plan/inputs.hpp"
 #include "plan/plan.hpp"
 
 namespace zt::planner {
@@ -21,7 +21,7 @@ struct Timetable {
   std::vector<std::vector<TimedCompute>> stages;  ///< Each in program order.
 };
 
-Timetable schedule_training(const Job& job);
-Timetable schedule_evaluation(const Job& job);
+Timetable schedule_training(const Inputs& inputs);
+Timetable schedule_evaluation(const Inputs& inputs);
 
 }  // namespace zt::planner

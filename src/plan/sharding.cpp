@@ -1,96 +1,103 @@
 #include "plan/sharding.hpp"
 
 #include <algorithm>
+#include <map>
 #include <span>
+#include <utility>
+
+#include "support/error.hpp"
 
 namespace zt::planner {
 namespace {
 
 using Tensors = std::vector<ParamId>;
 
-/// The replica that each tensor was dealt to.
+/// The owner that each tensor was dealt to.
 using Owners = Table<ParamId, int>;
 constexpr int sliced = -1;
 
-std::int64_t elements_of(const Job& job, ParamId tensor) { return job.model.parameters[tensor].elements(); }
+std::int64_t elements_of(const Inputs& inputs, ParamId tensor) { return inputs.model.parameters[tensor].elements(); }
 
 /// One offset serves a group's weights, its gradients and their copy on the wire, so the narrowest dtype decides.
-std::int64_t alignment_elements(const Job& job) {
-  return alignment_bytes / std::min(size_of(job.model.dtype), size_of(job.config.precision.reduce_dtype));
+std::int64_t alignment_elements(const Inputs& inputs) {
+  return alignment_bytes / std::min(size_of(inputs.model.dtype), size_of(inputs.config.precision.reduce_dtype));
 }
 
-std::int64_t largest_bucket(const Job& job, std::int64_t multiple_of) {
-  return std::max(multiple_of, job.config.zero.reduce_bucket_size / multiple_of * multiple_of);
+std::int64_t largest_bucket(const Inputs& inputs, std::int64_t multiple_of) {
+  return std::max(multiple_of, inputs.config.zero.reduce_bucket_size / multiple_of * multiple_of);
 }
 
-/// Sorts a stage's tensors into groups. A group is what ZeRO-2 and 3 allocate and free as one.
-std::vector<Tensors> group_tensors(const Job& job, const std::vector<UnitId>& units) {
-  const int zero = job.zero_stage();
+/// Sorts a stage's tensors into groups. A group is what is allocated and freed as one, where a unit's gradients or
+/// weights come and go.
+std::vector<Tensors> group_tensors(const Inputs& inputs, const std::vector<UnitId>& units) {
   std::vector<Tensors> groups;
-  Tensors trainable;
-  Tensors frozen;
-  const auto close = [&](Tensors& open) {
-    if (!open.empty()) groups.push_back(std::move(open));
-    open = {};
+  std::map<std::pair<bool, Sharding>, Tensors> open;  // By whether they are frozen.
+  const auto close = [&](bool all) {
+    for (auto& [kind, tensors] : open) {
+      const auto& [frozen, sharding] = kind;
+      if (!tensors.empty() && (all || sharding.weights || (sharding.gradients && !frozen)))
+        groups.push_back(std::exchange(tensors, {}));
+    }
   };
-  std::vector<bool> placed(job.model.parameters.size());
+  std::vector<bool> placed(inputs.model.parameters.size());
   for (const UnitId unit : units) {
-    for (const ParamId tensor : job.model.units[unit].parameters) {
+    for (const ParamId tensor : inputs.model.units[unit].parameters) {
       if (placed[tensor.value]) continue;
       placed[tensor.value] = true;
-      const bool trains = job.model.parameters[tensor].trainable;
-      if (job.is_tied(tensor) || (trains && zero >= 2 && !job.config.zero.contiguous_gradients)) {
+      const bool trains = inputs.model.parameters[tensor].trainable;
+      const Sharding& sharding = inputs.shardings[tensor];
+      if (inputs.is_tied(tensor) || (trains && sharding.gradients && !inputs.config.zero.contiguous_gradients)) {
         groups.push_back({tensor});
       } else {
-        (trains ? trainable : frozen).push_back(tensor);
+        open[{!trains, sharding}].push_back(tensor);
       }
     }
-    if (zero >= 2) close(trainable);
-    if (zero == 3) close(frozen);
+    close(false);
   }
-  close(trainable);
-  close(frozen);
+  close(true);
   return groups;
 }
 
-bool is_shared(const Job& job, ParamId tensor) { return job.is_tied(tensor) && job.mesh.stages > 1; }
+bool is_shared(const Inputs& inputs, ParamId tensor) { return inputs.is_tied(tensor) && inputs.mesh.stages() > 1; }
 
-/// Round-robin. A tensor above half a replica's share would unbalance the deal, and a shared one must be cut
+/// Round-robin. A tensor above half an owner's share would unbalance the deal, and a shared one must be cut
 /// alike on both stages, so those are sliced.
-Owners deal_tensors(const Job& job, const std::vector<Tensors>& groups) {
-  Owners owners(job.model.parameters.size(), sliced);
-  if (!job.config.zero.round_robin_gradients || job.zero_stage() == 0 || job.zero_stage() == 3) return owners;
+Owners deal_tensors(const Inputs& inputs, const std::vector<Tensors>& groups) {
+  Owners owners(inputs.model.parameters.size(), sliced);
+  if (!inputs.config.zero.round_robin_gradients) return owners;
   Tensors deck;
   std::int64_t total = 0;
   for (const Tensors& group : groups) {
     for (const ParamId tensor : group) {
-      if (!job.model.parameters[tensor].trainable) continue;
+      const Sharding& sharding = inputs.shardings[tensor];
+      if (!inputs.model.parameters[tensor].trainable || !sharding.state || sharding.weights) continue;
       deck.push_back(tensor);
-      total += elements_of(job, tensor);
+      total += elements_of(inputs, tensor);
     }
   }
-  std::ranges::stable_sort(deck, [&](ParamId a, ParamId b) { return elements_of(job, a) > elements_of(job, b); });
+  std::ranges::stable_sort(deck, [&](ParamId a, ParamId b) { return elements_of(inputs, a) > elements_of(inputs, b); });
   int turn = 0;
   for (const ParamId tensor : deck) {
-    if (is_shared(job, tensor) || 2 * elements_of(job, tensor) * job.mesh.replicas > total) continue;
-    owners[tensor] = turn;
-    turn = (turn + 1) % job.mesh.replicas;
+    const int count = inputs.mesh.size(inputs.shardings[tensor].state);
+    if (is_shared(inputs, tensor) || 2 * elements_of(inputs, tensor) * count > total) continue;
+    owners[tensor] = turn++ % count;
   }
   return owners;
 }
 
 /// Appends tensors, and the buckets that hold them, to one group of a layout.
 struct GroupBuilder {
-  const Job& job;
+  const Inputs& inputs;
   Layout& layout;
   GroupId id;
 
+  [[nodiscard]] int owner_count() const { return inputs.mesh.size(layout.groups[id].sharding.state); }
   [[nodiscard]] std::int64_t end() const { return layout.groups[id].elements; }
 
   void place(ParamId tensor) const {
     Group& group = layout.groups[id];
-    group.placements.push_back({tensor, {group.elements, group.elements + elements_of(job, tensor)}});
-    group.elements += round_up(elements_of(job, tensor), alignment_elements(job));
+    group.placements.push_back({tensor, {group.elements, group.elements + elements_of(inputs, tensor)}});
+    group.elements += round_up(elements_of(inputs, tensor), alignment_elements(inputs));
   }
 
   void add_bucket(std::vector<std::int64_t> bounds) const {
@@ -99,29 +106,29 @@ struct GroupBuilder {
 
   /// The short bucket comes first: backward finishes it last, when no compute is left to hide its reduction.
   void add_sliced(std::span<const ParamId> tensors) const {
-    const int replicas = job.mesh.replicas;
-    const std::int64_t full = full_bucket_elements(job);
+    const int count = owner_count();
+    const std::int64_t full = full_bucket_elements(inputs);
     std::int64_t begin = end();
     for (const ParamId tensor : tensors) place(tensor);
-    layout.groups[id].elements = begin + round_up(end() - begin, replicas * alignment_elements(job));
+    layout.groups[id].elements = begin + round_up(end() - begin, inputs.mesh.data_ranks() * alignment_elements(inputs));
     while (begin < end()) {
       const std::int64_t size = ((end() - begin - 1) % full) + 1;
-      std::vector<std::int64_t> bounds(replicas + 1);
-      for (int replica = 0; replica <= replicas; ++replica) bounds[replica] = begin + (size / replicas * replica);
+      std::vector<std::int64_t> bounds(count + 1);
+      for (int owner = 0; owner <= count; ++owner) bounds[owner] = begin + (size / count * owner);
       add_bucket(std::move(bounds));
       begin += size;
     }
   }
 
-  /// Tensors lie in the order of their owners, so that each replica's part of a bucket is one range.
+  /// Tensors lie in the order of their owners, so that each one's part of a bucket is one range.
   void add_dealt(Tensors tensors, const Owners& owners) const {
     std::ranges::stable_sort(tensors, [&](ParamId a, ParamId b) { return owners[a] < owners[b]; });
-    std::vector<std::int64_t> parts(job.mesh.replicas + 1, end());
+    std::vector<std::int64_t> parts(owner_count() + 1, end());
     for (const ParamId tensor : tensors) {
       place(tensor);
       std::fill(parts.begin() + owners[tensor] + 1, parts.end(), end());
     }
-    const std::int64_t full = largest_bucket(job, alignment_elements(job));
+    const std::int64_t full = largest_bucket(inputs, alignment_elements(inputs));
     for (std::int64_t begin = parts.front(); begin < end(); begin += full) {
       std::vector<std::int64_t> bounds = parts;
       for (std::int64_t& bound : bounds) bound = std::clamp(bound, begin, begin + full);
@@ -143,8 +150,8 @@ struct GroupBuilder {
         add_sliced({&tensor, 1});
         continue;
       }
-      const std::int64_t size = round_up(elements_of(job, tensor), alignment_elements(job));
-      if (held + size > job.config.zero.reduce_bucket_size) {
+      const std::int64_t size = round_up(elements_of(inputs, tensor), alignment_elements(inputs));
+      if (held + size > inputs.config.zero.reduce_bucket_size) {
         add_dealt(hand, owners);
         hand.clear();
         held = 0;
@@ -156,79 +163,96 @@ struct GroupBuilder {
   }
 };
 
-Layout make_layout(const Job& job, const std::vector<UnitId>& units) {
-  Layout layout{.zero_stage = job.zero_stage()};
-  const std::vector<Tensors> groups = group_tensors(job, units);
-  const Owners owners = deal_tensors(job, groups);
+Layout make_layout(const Inputs& inputs, const std::vector<UnitId>& units) {
+  Layout layout;
+  const std::vector<Tensors> groups = group_tensors(inputs, units);
+  const Owners owners = deal_tensors(inputs, groups);
   for (const Tensors& tensors : groups) {
     const ParamId first = tensors.front();
-    const GroupId id =
-        layout.groups.add({.trainable = job.model.parameters[first].trainable, .shared = is_shared(job, first)});
-    GroupBuilder{job, layout, id}.add_all(tensors, owners);
+    const GroupId id = layout.groups.add({.trainable = inputs.model.parameters[first].trainable,
+                                          .shared = is_shared(inputs, first),
+                                          .sharding = inputs.shardings[first]});
+    GroupBuilder{inputs, layout, id}.add_all(tensors, owners);
   }
   return layout;
 }
 
-/// Lines up what each replica owns of the trainable buckets, or of the frozen ones. Returns each replica's total.
-std::vector<std::int64_t> assign_shard_offsets(Layout& layout, int replicas, bool trainable) {
-  std::vector<std::int64_t> totals(replicas);
-  for (const BucketId id : layout.buckets.ids()) {
-    if (layout.groups[layout.buckets[id].group].trainable != trainable) continue;
-    layout.buckets[id].shard_offsets = totals;
-    for (int replica = 0; replica < replicas; ++replica) totals[replica] += layout.owned(id, replica).size();
+/// Lines up each owner's parts of some groups' buckets. Returns each owner's total.
+std::vector<std::int64_t> assign_shard_offsets(Layout& layout, const std::vector<GroupId>& groups, int owners) {
+  std::vector<std::int64_t> totals(owners);
+  for (const GroupId group : groups) {
+    for (const BucketId id : layout.groups[group].buckets) {
+      Bucket& bucket = layout.buckets[id];
+      bucket.shard_offsets = totals;
+      for (int owner = 0; owner < owners; ++owner) totals[owner] += bucket.part(owner).size();
+    }
   }
   return totals;
 }
 
-void add_whole_groups(const Job& job, StagePlan& stage) {
-  const auto whole = [&](Purpose purpose, DType dtype, const Group& group) {
-    return stage.buffers.add(
-        {.purpose = purpose, .lifetime = Lifetime::resident, .dtype = dtype, .elements = group.elements});
+/// For groups that are alike. What is cut lies in one buffer for all of them, and what is whole in one for each.
+void add_residents(const Inputs& inputs, const std::vector<GroupId>& groups, StagePlan& stage) {
+  const Group& first = stage.layout.groups[groups.front()];
+  const Sharding& sharding = first.sharding;
+  const std::vector<std::int64_t> totals = assign_shard_offsets(stage.layout, groups, inputs.mesh.size(sharding.state));
+  const auto sharded = [&](Purpose purpose, DType dtype) {
+    return stage.buffers.add({purpose, Lifetime::sharded, dtype, 0, sharding.state, totals});
   };
-  const int zero = job.zero_stage();
-  for (const Group& group : stage.layout.groups) {
-    stage.residents.weights.add(zero < 3 ? whole(Purpose::parameters, job.model.dtype, group) : BufferId());
-    stage.residents.gradients.add(zero < 2 && group.trainable ? whole(Purpose::gradients, job.gradient_dtype(), group)
-                                                              : BufferId());
+  Residents common;
+  if (sharding.weights) common.weights = sharded(Purpose::parameters, inputs.model.dtype);
+  if (first.trainable) {
+    if (sharding.gradients) common.gradients = sharded(Purpose::gradients, inputs.gradient_dtype());
+    if (inputs.model.dtype != DType::f32) common.master = sharded(Purpose::optimizer, DType::f32);
+    common.optimizer.resize(optimizer_state_of(inputs.config.optimizer).size());
+    for (BufferId& buffer : common.optimizer) buffer = sharded(Purpose::optimizer, DType::f32);
   }
-}
-
-void add_shards(const Job& job, StagePlan& stage) {
-  const std::vector<std::int64_t> trainable = assign_shard_offsets(stage.layout, job.mesh.replicas, true);
-  const std::vector<std::int64_t> frozen = assign_shard_offsets(stage.layout, job.mesh.replicas, false);
-  const auto shard = [&](Purpose purpose, DType dtype, const std::vector<std::int64_t>& sizes) {
-    if (std::ranges::max(sizes) == 0) return BufferId();
-    return stage.buffers.add(
-        {.purpose = purpose, .lifetime = Lifetime::sharded, .dtype = dtype, .elements_by_replica = sizes});
-  };
-  Residents& residents = stage.residents;
-  if (job.zero_stage() == 3) {
-    residents.weight_shard = shard(Purpose::parameters, job.model.dtype, trainable);
-    residents.frozen_shard = shard(Purpose::parameters, job.model.dtype, frozen);
+  for (const GroupId id : groups) {
+    Group& group = stage.layout.groups[id];
+    const auto whole = [&](Purpose purpose, DType dtype) {
+      return stage.buffers.add({purpose, Lifetime::resident, dtype, group.elements});
+    };
+    group.residents = common;
+    if (!sharding.weights) group.residents.weights = whole(Purpose::parameters, inputs.model.dtype);
+    if (!sharding.gradients && group.trainable)
+      group.residents.gradients = whole(Purpose::gradients, inputs.gradient_dtype());
   }
-  if (job.zero_stage() >= 2) residents.gradient_shard = shard(Purpose::gradients, job.gradient_dtype(), trainable);
-  if (job.model.dtype != DType::f32) residents.master = shard(Purpose::optimizer, DType::f32, trainable);
-  const bool adamw = job.config.optimizer.type == OptimizerType::adamw;
-  if (adamw || job.config.optimizer.momentum != 0) {
-    residents.first_moment = shard(Purpose::optimizer, DType::f32, trainable);
-  }
-  if (adamw) residents.second_moment = shard(Purpose::optimizer, DType::f32, trainable);
 }
 
 }  // namespace
 
-std::int64_t full_bucket_elements(const Job& job) {
-  return largest_bucket(job, job.mesh.replicas * alignment_elements(job));
+void distribute(Inputs& inputs, int world_size) {
+  const int stage = inputs.config.zero.stage;
+  const int data_ranks = world_size / inputs.config.pipeline.stages;
+  int shards = inputs.config.zero.shard_size > 0 ? inputs.config.zero.shard_size : data_ranks;
+  if (stage == 0) shards = 1;
+  expect(data_ranks % shards == 0, "the data-parallel ranks form whole groups");
+  inputs.mesh.sizes = {inputs.config.pipeline.stages, data_ranks / shards, shards};
+  const auto cut_from = [&](int lowest) { return stage >= lowest ? inputs.mesh.spanned({Axis::shard}) : Axes{}; };
+  inputs.shardings.assign(inputs.model.parameters.size(),
+                          {.state = cut_from(1), .gradients = cut_from(2), .weights = cut_from(3)});
 }
 
-void shard_stage(const Job& job, StagePlan& stage) {
-  stage.layout = make_layout(job, stage.units);
-  add_whole_groups(job, stage);
-  add_shards(job, stage);
+std::vector<std::string> optimizer_state_of(const OptimizerConfig& optimizer) {
+  if (optimizer.type == OptimizerType::adamw) return {"first_moment", "second_moment"};
+  if (optimizer.momentum != 0) return {"first_moment"};
+  return {};
 }
 
-Table<ParamId, GroupId> groups_by_parameter(const Job& job, const Layout& layout) {
-  Table<ParamId, GroupId> groups(job.model.parameters.size());
+std::int64_t full_bucket_elements(const Inputs& inputs) {
+  return largest_bucket(inputs, inputs.mesh.data_ranks() * alignment_elements(inputs));
+}
+
+void shard_stage(const Inputs& inputs, StagePlan& stage) {
+  stage.layout = make_layout(inputs, stage.units);
+  std::map<std::pair<bool, Sharding>, std::vector<GroupId>> alike;
+  for (const GroupId id : stage.layout.groups.ids()) {
+    alike[{stage.layout.groups[id].trainable, stage.layout.groups[id].sharding}].push_back(id);
+  }
+  for (const auto& [kind, groups] : alike) add_residents(inputs, groups, stage);
+}
+
+Table<ParamId, GroupId> groups_by_parameter(const Inputs& inputs, const Layout& layout) {
+  Table<ParamId, GroupId> groups(inputs.model.parameters.size());
   for (const GroupId id : layout.groups.ids()) {
     for (const Placement& placement : layout.groups[id].placements) groups[placement.parameter] = id;
   }
@@ -236,26 +260,3 @@ Table<ParamId, GroupId> groups_by_parameter(const Job& job, const Layout& layout
 }
 
 }  // namespace zt::planner
-
-namespace zt {
-
-Shard shard_of(const StagePlan& stage, BucketId bucket, int replica) {
-  const GroupId group = stage.layout.buckets[bucket].group;
-  const Residents& residents = stage.residents;
-  const int zero = stage.layout.zero_stage;
-  const Range owned = stage.layout.owned(bucket, replica);
-  const Range packed = owned.shifted(stage.layout.buckets[bucket].shard_offsets.at(replica) - owned.begin);
-  const auto part_of = [&](BufferId shard) { return shard ? Slice{shard, packed} : Slice{}; };
-
-  const bool trainable = stage.layout.groups[group].trainable;
-  const Slice weights = zero == 3 ? part_of(trainable ? residents.weight_shard : residents.frozen_shard)
-                                  : Slice{residents.weights[group], owned};
-  if (!trainable) return {.weights = weights};
-  return {.weights = weights,
-          .master = residents.master ? part_of(residents.master) : weights,
-          .gradient = zero >= 2 ? part_of(residents.gradient_shard) : Slice{residents.gradients[group], owned},
-          .first_moment = part_of(residents.first_moment),
-          .second_moment = part_of(residents.second_moment)};
-}
-
-}  // namespace zt

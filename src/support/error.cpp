@@ -6,8 +6,11 @@
 
 namespace zt {
 
-void Problems::add(std::string_view where, std::string_view text) {
-  std::string line = fmt::format("{}: {}", where, text);
+void Problems::add(std::string_view where, std::string_view text) { add_line(fmt::format("{}: {}", where, text)); }
+
+void Problems::add(const InputError& error) { add_line(error.what()); }
+
+void Problems::add_line(std::string line) {
   if (std::ranges::find(lines_, line) == lines_.end()) lines_.push_back(std::move(line));
 }
 

@@ -36,12 +36,16 @@ class Problems {
  public:
   /// Records "WHERE: TEXT". `where` is a file, a file and line, or a flag.
   void add(std::string_view where, std::string_view text);
+  /// Records an error, whose text already names what it blames.
+  void add(const InputError& error);
   [[nodiscard]] bool empty() const { return lines_.empty(); }
   [[nodiscard]] const std::vector<std::string>& lines() const { return lines_; }
   /// Throws one InputError with a line for each problem, if there is any.
   void raise_if_any() const;
 
  private:
+  void add_line(std::string line);
+
   std::vector<std::string> lines_;
 };
 

@@ -56,12 +56,12 @@ TEST_CASE("any range reads back, whatever number of ranks saved it") {
     const Checkpoint saved = SavingJob{scratch.path(), ranks}.save(5);
     saved.verify(0, 1);
     for (const Range range : {Range{0, 77}, Range{18, 20}, Range{24, 60}, Range{76, 77}, Range{30, 30}}) {
-      for (const StateKind kind : {StateKind::weights, StateKind::first_moment, StateKind::second_moment}) {
+      for (const StateKind kind : {"weights", "first_moment", "second_moment"}) {
         CHECK(read_floats(saved, "matrix.weight", range, kind) == made_up("matrix.weight", kind, range, 5));
       }
     }
-    CHECK(read_floats(saved, "frozen.weight", {2, 15}) == made_up("frozen.weight", StateKind::weights, {2, 15}, 5));
-    CHECK_FALSE(saved.holds("frozen.weight", StateKind::first_moment));
+    CHECK(read_floats(saved, "frozen.weight", {2, 15}) == made_up("frozen.weight", weights_kind, {2, 15}, 5));
+    CHECK_FALSE(saved.holds("frozen.weight", "first_moment"));
     CHECK_FALSE(read_safetensors_header(shard_of(scratch.path(), 5, ranks - 1)).empty());
     CHECK(names_in(scratch / "checkpoints") == Names{"step-5"});
   }
@@ -132,7 +132,7 @@ TEST_CASE("a killed attempt's files are not taken for this one's, and the next s
   }
   CHECK_FALSE(newest_whole_checkpoint(scratch.path(), ""));
   const Checkpoint saved = SavingJob{scratch.path(), 2, "second"}.save(2);
-  CHECK(read_floats(saved, "matrix.weight", {0, 77}) == made_up("matrix.weight", StateKind::weights, {0, 77}, 2));
+  CHECK(read_floats(saved, "matrix.weight", {0, 77}) == made_up("matrix.weight", weights_kind, {0, 77}, 2));
   RunFolder(config_for(scratch.path()), false, {}).begin({});
   CHECK(names_in(scratch / "checkpoints") == Names{"step-2"});
 }

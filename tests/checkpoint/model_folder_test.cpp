@@ -14,17 +14,19 @@ void write_weights(const fs::path& path, const Names& names, DType dtype = DType
   std::vector<StoredTensor> tensors;
   for (const std::string& name : names) tensors.push_back({name, stored_name_of(dtype), {2, 3}});
   std::string values(6 * size_of(dtype), '\0');
-  convert_on_host(made_up("same", StateKind::weights, {0, 6}, 0).data(), DType::f32, {values.data(), dtype, 6});
+  convert_on_host(made_up("same", weights_kind, {0, 6}, 0).data(), DType::f32, {values.data(), dtype, 6});
   std::string content = lay_out_safetensors(tensors);
   for (std::size_t i = 0; i < names.size(); ++i) content += values;
   write_durably(path, content);
 }
 
 std::string problems_with(const fs::path& folder, const Names& wanted, const ModelConfig& model = {}) {
+  const FileNames names{
+      "transformer.", "model.embed_tokens.weight", {".attn.bias", ".attn.masked_bias", "inv_freq"}, {"n_layer"}};
   Parameters parameters;
   for (const std::string& name : wanted) parameters.add(parameter(name, {2, 3}));
   Problems problems;
-  ModelFolder(folder).check(parameters, model, problems);
+  ModelFolder(folder, names).check(parameters, model, problems);
   std::string text;
   for (const std::string& line : problems.lines()) text += line + "\n";
   return text;
@@ -40,8 +42,8 @@ TEST_CASE("weights of any float dtype are read from the files that an index list
   scratch.write("model.safetensors.index.json", R"({"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}})");
   const ModelFolder folder(scratch.path());
   for (const char* name : {"a", "b"})
-    CHECK(read_floats(folder, name, {1, 5}) == made_up("same", StateKind::weights, {1, 5}, 0));
-  CHECK_FALSE(folder.holds("a", StateKind::first_moment));
+    CHECK(read_floats(folder, name, {1, 5}) == made_up("same", weights_kind, {1, 5}, 0));
+  CHECK_FALSE(folder.holds("a", "first_moment"));
   fs::remove(scratch / "two.safetensors");
   CHECK_THROWS_WITH(ModelFolder(scratch.path()), ContainsSubstring("two.safetensors, which is missing"));
   scratch.write("model.safetensors.index.json", R"({"weight_map": {"a": "../one.safetensors"}})");
@@ -122,9 +124,8 @@ TEST_CASE("LoRA factors are merged into a weight of either orientation") {
     job.parameters = {parameter("q.weight", {gpt2 ? in : out, gpt2 ? out : in}, false),
                       parameter("q.lora_A.weight", {2, in}), parameter("q.lora_B.weight", {out, 2})};
     job.run.lora = LoraConfig{2, 3, {"q"}};
-    if (gpt2) job.run.model_config = R"({"model_type": "gpt2"})";
     const Checkpoint saved = job.save(1);
-    export_final(scratch.path(), 1, {});
+    export_final(scratch.path(), 1, {.transposed = gpt2});
     std::vector<float> expected = read_floats(saved, "q.weight", {0, 15});
     const std::vector<float> a = read_floats(saved, "q.lora_A.weight", {0, 10});
     const std::vector<float> b = read_floats(saved, "q.lora_B.weight", {0, 6});

@@ -31,7 +31,7 @@ inline void flip_byte(const fs::path& path, std::int64_t offset) {
 
 /// Multiples of 1/16 below 8, which every dtype holds exactly.
 inline std::vector<float> made_up(const std::string& name, StateKind kind, Range elements, std::int64_t step) {
-  const std::uint64_t key = mix(mix(step, name), static_cast<std::uint64_t>(kind));
+  const std::uint64_t key = mix(mix(step, name), kind);
   std::vector<float> values(elements.size());
   for (std::int64_t i = 0; i < elements.size(); ++i)
     values[i] = static_cast<float>(mix(key, elements.begin + i) % 128) / 16;
@@ -39,7 +39,7 @@ inline std::vector<float> made_up(const std::string& name, StateKind kind, Range
 }
 
 inline std::vector<float> read_floats(const TensorSource& source, const std::string& name, Range elements,
-                                      StateKind kind = StateKind::weights) {
+                                      StateKind kind = weights_kind) {
   std::vector<float> values(elements.size());
   source.read(name, kind, elements, {values.data(), DType::f32, elements.size()});
   return values;
@@ -68,10 +68,10 @@ struct SavingJob {
     std::vector<Piece> all;
     for (const Parameter& one : parameters) {
       const Range own{one.elements() * rank / ranks, one.elements() * (rank + 1) / ranks};
-      all.push_back({one.parts[0].name, StateKind::weights, own, one.trainable ? DType::f32 : DType::bf16});
+      all.push_back({one.parts[0].name, "weights", own, one.trainable ? DType::f32 : DType::bf16});
       if (!one.trainable) continue;
-      all.push_back({one.parts[0].name, StateKind::first_moment, own});
-      all.push_back({one.parts[0].name, StateKind::second_moment, own});
+      all.push_back({one.parts[0].name, "first_moment", own});
+      all.push_back({one.parts[0].name, "second_moment", own});
     }
     return all;
   }

@@ -8,8 +8,8 @@
 #include <set>
 
 #include "comm/cpu/connect.hpp"
-#include "comm/hostile.hpp"
 #include "support/random.hpp"
+#include "tests/comm/hostile.hpp"
 #include "tests/comm/ranks.hpp"
 
 namespace zt {
@@ -125,7 +125,7 @@ void check_everything(int rank, Communicator& communicator, const std::vector<Ca
     check_exchange(rank, communicator, test);
   }
   const Teams teams = teams_of(rank, static_cast<int>(cases.front().inputs.size()));
-  for (const Team team : {Team::replicas, Team::pipeline}) {
+  for (const Team team : {Team{1}, Team{2}}) {
     const std::vector<int>& members = teams[static_cast<int>(team)];
     double sum = rank + 0x1p-40;
     communicator.wait(communicator.all_reduce(team, {&sum, DType::f64, 1}));

@@ -7,8 +7,8 @@
 #include <thread>
 #include <vector>
 
-#include "comm/session.hpp"
-#include "comm/store.hpp"
+#include "comm/rendezvous/session.hpp"
+#include "comm/rendezvous/store.hpp"
 
 namespace zt {
 

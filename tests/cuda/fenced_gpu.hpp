@@ -54,65 +54,20 @@ class FencedGpu final : public EmulatedGpu, private Kernels {
       throw RunError("the device was handed the host's memory");
     }
   }
-  void require_own(const Matrix& matrix) const { require_own(matrix.data); }
-  void require_own(const Elements& elements) const { require_own(elements.data); }
-  void require_own(const AttentionArgs& a) const {
-    require_all_own(a.out, a.query, a.key, a.value, a.log_sum_exp, a.positions, a.segments.bounds, a.mask.row_keys);
-  }
-  void require_all_own(const auto&... operands) const { (require_own(operands), ...); }
 
   void on_device(const std::function<void()>& work) {
     ::mprotect(memory_, capacity, PROT_READ | PROT_WRITE);
     work();
     ::mprotect(memory_, capacity, PROT_NONE);
   }
-  void queue(const std::function<void()>& work) {
+
+  void run(const KernelCall& call) override {
+    const auto require_all_own = [&](const auto& args) {
+      for (const void* address : args.addresses()) require_own(address);
+    };
+    std::visit(require_all_own, call);
+    const auto work = [=, this] { EmulatedGpu::kernels().run(call); };
     recording_ != nullptr ? recording_->push_back(work) : on_device(work);
-  }
-
-  template <class Args>
-  void run(void (Kernels::*kernel)(const Args&), const Args& args, const auto&... operands) {
-    require_all_own(operands...);
-    queue([=, this] { (EmulatedGpu::kernels().*kernel)(args); });
-  }
-  void update(void (Kernels::*kernel)(const UpdateArgs&), const UpdateArgs& a) {
-    run(kernel, a, a.master, a.weights, a.gradient, a.first_moment, a.second_moment);
-  }
-
-  void matmul(const MatmulArgs& a) override { run(&Kernels::matmul, a, a.out, a.a, a.b, a.bias); }
-  void combine(const CombineArgs& a) override { run(&Kernels::combine, a, a.out, a.a, a.b); }
-  void column_sum(const ColumnSumArgs& a) override { run(&Kernels::column_sum, a, a.out, a.in); }
-  void embedding(const EmbeddingArgs& a) override { run(&Kernels::embedding, a, a.rows, a.table, a.indices); }
-  void embedding_backward(const EmbeddingArgs& a) override {
-    run(&Kernels::embedding_backward, a, a.rows, a.table, a.indices);
-  }
-  void norm(const NormArgs& a) override { run(&Kernels::norm, a, a.out, a.in, a.weight, a.bias, a.residual, a.sum); }
-  void norm_backward(const NormBackwardArgs& a) override {
-    run(&Kernels::norm_backward, a, a.out_gradient, a.in, a.weight, a.in_gradient, a.residual_gradient,
-        a.weight_gradient, a.bias_gradient);
-  }
-  void rotary(const RotaryArgs& a) override { run(&Kernels::rotary, a, a.out, a.in, a.positions, a.table); }
-  void activation(const ActivationArgs& a) override { run(&Kernels::activation, a, a.out, a.in, a.factor); }
-  void activation_backward(const ActivationBackwardArgs& a) override {
-    run(&Kernels::activation_backward, a, a.out_gradient, a.in, a.in_gradient, a.factor, a.factor_gradient);
-  }
-  void dropout(const DropoutArgs& a) override { run(&Kernels::dropout, a, a.out, a.in, a.residual, a.mask.row_keys); }
-  void attention(const AttentionArgs& a) override { run(&Kernels::attention, a, a); }
-  void attention_backward(const AttentionBackwardArgs& a) override {
-    run(&Kernels::attention_backward, a, a.forward, a.out_gradient, a.query_gradient, a.key_gradient, a.value_gradient);
-  }
-  void cross_entropy(const CrossEntropyArgs& a) override {
-    run(&Kernels::cross_entropy, a, a.logits, a.labels, a.loss_sum, a.gradient_scale);
-  }
-  void adamw(const UpdateArgs& a) override { update(&Kernels::adamw, a); }
-  void sgd(const UpdateArgs& a) override { update(&Kernels::sgd, a); }
-  void add_squares(Elements values, double* total) override {
-    require_all_own(values, total);
-    queue([=, this] { EmulatedGpu::kernels().add_squares(values, total); });
-  }
-  void zero(Elements values) override {
-    require_own(values);
-    queue([=, this] { EmulatedGpu::kernels().zero(values); });
   }
 
   std::byte* memory_ =

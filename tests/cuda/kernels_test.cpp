@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "emulated_gpu.hpp"
-#include "engine/cuda/kernel_check.hpp"
 #include "engine/cuda/staging.hpp"
+#include "engine/doctor/kernel_check.hpp"
 #include "kernels/cuda/threads.cuh"
 #include "support/error.hpp"
 
@@ -72,17 +72,17 @@ TEST_CASE("sums and embedding gradients are right when the workspace holds only 
   EmulatedGpu gpu(32);
   std::vector<float> values(9001, 2);
   double total = 1;
-  gpu.kernels().add_squares({values.data(), DType::f32, 9001}, &total);
+  gpu.kernels().run(AddSquaresArgs{{values.data(), DType::f32, 9001}, &total});
   CHECK(total == 1 + (4 * 9001));
 
   const std::vector<std::int32_t> indices{2, 0, 2, 2, 0, 2, 3, 2, 2, 0, 2};
   std::vector<float> table(4, 7);
-  gpu.kernels().embedding_backward(
-      {{values.data(), DType::f32, 11, 1, 1}, {table.data(), DType::f32, 4, 1, 1}, indices.data()});
+  gpu.kernels().run(EmbeddingBackwardArgs{
+      {values.data(), DType::f32, 11, 1, 1}, {table.data(), DType::f32, 4, 1, 1}, indices.data()});
   CHECK(table == std::vector<float>{6, 0, 14, 2});
 
   double loss = 0;
-  gpu.kernels().cross_entropy({{values.data(), DType::f32, 11, 8, 8}, indices.data(), &loss});
+  gpu.kernels().run(CrossEntropyArgs{{values.data(), DType::f32, 11, 8, 8}, indices.data(), &loss});
   CHECK(std::abs(loss - (11 * std::log(8.0))) < 1e-5);
 }
 
@@ -93,8 +93,8 @@ TEST_CASE("an overflow reaches the gradient norm and the loss") {
   double total = 0;
   double loss = 0;
   const std::int32_t label = 0;
-  gpu.kernels().add_squares({values.data(), DType::f32, 3000}, &total);
-  gpu.kernels().cross_entropy({as_row({values.data(), DType::f32, 3000}), &label, &loss});
+  gpu.kernels().run(AddSquaresArgs{{values.data(), DType::f32, 3000}, &total});
+  gpu.kernels().run(CrossEntropyArgs{as_row({values.data(), DType::f32, 3000}), &label, &loss});
   CHECK_FALSE(std::isfinite(total));
   CHECK_FALSE(std::isfinite(loss));
 }
@@ -105,7 +105,7 @@ TEST_CASE("aligned rows move 16 bytes at a time, and others element by element")
   alignas(16) std::array<float, 41> wide{};
   const auto accesses_from = [&](int first) {
     emulator::wide_accesses = 0;
-    gpu.kernels().combine({as_row({&wide[first], DType::f32, 35}), as_row({&narrow[first], DType::bf16, 35})});
+    gpu.kernels().run(CombineArgs{as_row({&wide[first], DType::f32, 35}), as_row({&narrow[first], DType::bf16, 35})});
     return emulator::wide_accesses;
   };
   CHECK(accesses_from(0) == (32 * (2 + 4)) / 16);
@@ -175,7 +175,7 @@ TEST_CASE("cuDNN's results are right wherever they are to lie, though its plan k
     alignas(16) std::array<std::uint16_t, length * 16> out{};
     const AttentionArgs args{matrix(out, stride), matrix(zeros), matrix(zeros), matrix(ones), log_sum_exp, 8, length};
     REQUIRE(route_of(args, GpuTarget{}) == AttentionRoute::cudnn);
-    gpu.kernels().attention(args);
+    gpu.kernels().run(args);
     std::vector<std::uint16_t> results(out.begin(), out.end());
     std::erase(results, 0);
     if (first_results.empty()) first_results = results;
@@ -196,10 +196,11 @@ TEST_CASE("the loss and the norm's backward pass read each operand once") {
   const float scale = 1;
   double loss = 0;
   emulator::wide_accesses = 0;
-  gpu.kernels().cross_entropy({matrix, labels.data(), &loss, &scale});
+  gpu.kernels().run(CrossEntropyArgs{matrix, labels.data(), &loss, &scale});
   CHECK(emulator::wide_accesses == 2 * pass);  // The logits in, and their gradient out.
   emulator::wide_accesses = 0;
-  gpu.kernels().norm_backward({NormKind::layer, 1e-5F, matrix, matrix, matrix.block({0, 1}, {0, columns}), matrix});
+  gpu.kernels().run(
+      NormBackwardArgs{NormKind::layer, 1e-5F, matrix, matrix, matrix.block({0, 1}, {0, columns}), matrix});
   CHECK(emulator::wide_accesses == 4 * pass);  // The input, the weight and the gradient in, and a gradient out.
 }
 

@@ -4,10 +4,16 @@ if with_cuda
 endif
 
 emulator_dep = declare_dependency(include_directories: 'emulator', compile_args: '-Wno-unknown-pragmas')
+# The CUDA kernels, compiled for the host against the emulator's headers.
+all_cuda_kernels = configure_file(
+  command: ['printf', '#include "%s"  // NOLINT(bugprone-suspicious-include)\n', cuda_kernel_sources],
+  capture: true,
+  output: 'kernels.cpp',
+)
 emulated_kernels = static_library(
   'emulated-kernels',
   'emulator/emulator.cpp',
-  'emulator/kernels.cpp',
+  all_cuda_kernels,
   dependencies: [support_dep, emulator_dep],
   cpp_args: ['-fno-strict-aliasing'],
   override_options: ['optimization=1'],
@@ -28,6 +34,6 @@ unit_tests += {
       'kernels_test.cpp',
       'training_test.cpp',
     ),
-    'dependencies': [engine_dep, torch_dep, emulator_dep, declare_dependency(link_with: emulated_kernels)],
+    'dependencies': [hostile_dep, engine_dep, torch_dep, emulator_dep, declare_dependency(link_with: emulated_kernels)],
   },
 }

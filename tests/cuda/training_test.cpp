@@ -66,8 +66,8 @@ TEST_CASE("the fenced GPU refuses the host's memory, and the host cannot read it
   std::array<float, 4> on_host{};
   const Matrix theirs = as_row({on_host.data(), DType::f32, 4});
   const Matrix own = as_row({memory.get(), DType::f32, 4});
-  gpu.kernels().combine({.out = own, .a = own});
-  CHECK_THROWS_WITH(gpu.kernels().combine({.out = own, .a = theirs}),
+  gpu.kernels().run(CombineArgs{.out = own, .a = own});
+  CHECK_THROWS_WITH(gpu.kernels().run(CombineArgs{.out = own, .a = theirs}),
                     Catch::Matchers::ContainsSubstring("host's memory"));
   // Where a load would be a segfault, the kernel reports an error.
   std::array<int, 2> ends{};

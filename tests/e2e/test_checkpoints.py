@@ -55,6 +55,15 @@ def test_a_checkpoint_resumes_under_any_layout(settings, tmp_path):
     assert_same_run(resumed, unbroken)
 
 
+def test_a_checkpoint_resumes_from_and_into_hybrid_sharding(settings, tmp_path):
+    settings |= {"run.steps": 8, "model.freeze": ["model.layers.1.mlp.*"]}
+    unbroken = train(settings | {"run.output_dir": tmp_path / "unbroken"})
+    train(settings | {"run.steps": 2, "zero.stage": 3, "zero.shard_size": 2}, ranks=4)
+    train(settings | {"run.steps": 4, "pipeline.stages": 3}, ranks=3)
+    train(settings | {"run.steps": 6, "zero.stage": 1, "zero.shard_size": 2}, ranks=4)
+    assert_same_run(train(settings | {"zero.stage": 2, "zero.shard_size": 3}, ranks=6), unbroken)
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_twenty_steps_equal_ten_and_ten_bit_for_bit_also_from_inside_warm_up(settings, tmp_path, dtype):
     settings |= {

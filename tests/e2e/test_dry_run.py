@@ -6,7 +6,7 @@ import shlex
 from collections import Counter
 
 import pytest
-from harness import ROOT, Run, config_beside_output, dry_run, train, zerotrain
+from harness import ROOT, Run, config_beside_output, dry_run, refusal, train, zerotrain
 
 EXAMPLES = sorted((ROOT / "configs").glob("*.toml"))
 # 2 x 101 x 44 in the embedding and the head, 44 in the last norm, and 9,724 in each of 6 blocks.
@@ -55,6 +55,23 @@ def test_bytes_on_the_wire_follow_the_zero_stage(settings, stage, passes):
     """With 6 micro-batches on 2 ranks, each reduction or gather of the model sends half of it, and some padding."""
     rank = dry_run(settings | {"zero.stage": stage}, ranks=2)["ranks"][0]
     assert rank["bytes_sent_per_step"] == pytest.approx(passes * PARAMETERS * 4 / 2, rel=0.02)
+
+
+def test_sharding_within_nodes_sends_under_a_quarter_between_them():
+    command = ["--config", ROOT / "configs/llama3-8b.toml", "--nnodes=8", "--dry-run", "--set=zero.stage=3"]
+
+    def between_nodes(size):
+        ranks = json.loads(zerotrain(*command, "--json", f"--set=zero.shard_size={size}").stdout)["ranks"]
+        return sum(rank["bytes_between_nodes_per_step"] for rank in ranks)
+
+    # Of each fp32 gradient, 7 of its 8 holders send their term to one, which sends each of them the sum.
+    assert between_nodes(8) == pytest.approx(8_030_261_248 * 4 * 14, rel=1e-3)
+    assert between_nodes(8) < between_nodes(0) / 4
+    assert "zero.shard_size = 8" in " ".join(zerotrain(*command).stdout.split())
+
+
+def test_a_shard_size_that_does_not_divide_the_ranks_is_told_one_that_does(settings):
+    assert "3 would work" in refusal(settings | {"zero.shard_size": 4}, ranks=6)
 
 
 def test_the_report_draws_memory_and_the_pipeline_and_offers_a_lower_stage(settings):

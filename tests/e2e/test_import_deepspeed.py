@@ -154,6 +154,12 @@ SPECIAL_CASES = {
         {"optimizer.type": "adamw", "optimizer.lr": 0.01},
         ["max_coeff", "type", "cycle_max_lr", "type"],
     ),
+    "mics": ({"zero_optimization": {"stage": 3, "mics_shard_size": 8}}, {"zero.shard_size": 8}, []),
+    "hpz": (
+        {"zero_optimization": {"stage": 3, "mics_shard_size": -1, "zero_hpz_partition_size": 4}},
+        {"zero.shard_size": 4},
+        ["zero_hpz_partition_size"],
+    ),
     "python": (
         "{'zero_optimization': {stage: 3\n'overlap_comm': False, stage3_prefetch_bucket_size: 0, x: None},"
         "'pipeline': {'stages': 4, 'activation_checkpoint_interval': 1}}",

@@ -1,7 +1,10 @@
 """Each folder includes only the layers below it, and only some may see LibTorch."""
 
+import os
 import re
+import subprocess
 
+import pytest
 from harness import ROOT
 
 USES = {
@@ -53,3 +56,28 @@ def test_only_the_engine_and_the_communicator_see_libtorch():
 def test_the_verifier_shares_only_the_plans_data_with_the_passes():
     used = {name for _, file, name, _ in includes() if file.startswith("src/plan/verify/") and name.startswith("plan/")}
     assert {name for name in used if not name.startswith("plan/verify/")} == {"plan/plan.hpp"}
+
+
+def test_below_the_config_the_zero_stage_is_read_in_one_place():
+    layers = ("graph", "models", "plan", "checkpoint", "kernels", "comm", "engine")
+    files = {file for layer, file, _, _ in includes() if layer in layers}
+    readers = [file for file in files for _ in re.findall(r"zero\.stage\b", code_of(file))]
+    assert readers == ["src/plan/sharding.cpp"]
+
+
+def code_of(file):
+    return re.sub(r'"(?:\\.|[^"\\\n])*"|//.*', "", (ROOT / file).read_text())
+
+
+@pytest.mark.parametrize("rule", [None, "fits", "aliases", "cost", "saved", "differentiate"])
+def test_an_op_that_lacks_a_rule_does_not_compile(tmp_path, rule):
+    (tmp_path / "graph/ops").mkdir(parents=True)
+    op = (ROOT / "src/graph/ops/add.hpp").read_text()
+    (tmp_path / "graph/ops/add.hpp").write_text(op.replace(f" {rule}(const", " renamed(const"))
+    folders = [
+        f"-I{folder}" for folder in (tmp_path, ROOT / "src", os.environ.get("CONDA_PREFIX", "/usr") + "/include")
+    ]
+    command = [*os.environ.get("CXX", "c++").split(), "-std=c++20", "-fsyntax-only", *folders, "-xc++", "-"]
+    done = subprocess.run(command, input='#include "graph/ops/all.hpp"', capture_output=True, text=True, check=False)
+    assert (done.returncode == 0) == (rule is None), done.stderr
+    assert rule is None or "Differentiable<ForModels>" in done.stderr

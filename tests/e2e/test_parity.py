@@ -96,6 +96,20 @@ def test_every_schedule_matches_pytorch(check, schedule, zero, stages, ranks):
     check({"pipeline.schedule": schedule, "pipeline.stages": stages, "zero.stage": zero}, SGD, ranks)
 
 
+@pytest.mark.parametrize(
+    ("stage", "ranks", "size", "more"),
+    [
+        (1, 4, 2, {}),
+        (2, 6, 3, {"zero.round_robin_gradients": True}),
+        (3, 6, 2, {"zero.overlap_comm": False}),
+        (1, 8, 2, {"pipeline.stages": 2, "compile.mode": "off"}),
+        (3, 8, 2, {"pipeline.stages": 2, "pipeline.partition": [4, 2]}),
+    ],
+)
+def test_hybrid_sharding_matches_pytorch(check, stage, ranks, size, more):
+    check({"zero.stage": stage, "zero.shard_size": size, "zero.reduce_bucket_size": 3000, **more}, SGD, ranks)
+
+
 def test_uneven_stages_with_fewer_micro_batches_than_stages_match(check):
     check({"pipeline.stages": 3, "pipeline.partition": [1, 4, 1], "batch.micro_size": 12}, SGD, ranks=3)
 

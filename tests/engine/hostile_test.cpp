@@ -45,13 +45,15 @@ TEST_CASE("random jobs under the hostile communicator train the one-rank model")
     const auto below = [&](std::uint64_t bound) { return static_cast<int>(mix(seed, draws++) % bound); };
     const auto one_of = [&](const Settings& choices) { return choices[below(choices.size())]; };
     const int stages = 1 + below(3);
-    const int replicas = 1 + below(4);
+    const int replicas = std::array{1, 2, 3, 4, 4, 6}.at(below(6));
+    const int groups = replicas > 3 ? 1 + below(2) : 1;
     const Settings layout{
         set("pipeline.stages", stages),
         set("pipeline.schedule", one_of({"1f1b", "gpipe", "interleaved", "zero_bubble"})),
         set("pipeline.partition", one_of({"balanced", "parameters", "uniform"})),
-        set("batch.micro_size", below(3) == 0 ? 12 / replicas / (replicas < 4 ? 2 : 1) : 1),
+        set("batch.micro_size", below(3) == 0 ? 12 / replicas / (replicas == 4 ? 1 : 2) : 1),
         set("zero.stage", below(4)),
+        set("zero.shard_size", replicas / groups),
         set("zero.round_robin_gradients", below(2) == 0),
         set("zero.overlap_comm", below(3) > 0),
         set("zero.contiguous_gradients", below(2) == 0),

@@ -11,9 +11,9 @@
 #include <string>
 #include <vector>
 
-#include "comm/hostile.hpp"
 #include "engine/trainer.hpp"
 #include "support/random.hpp"
+#include "tests/comm/hostile.hpp"
 #include "tests/support/scratch.hpp"
 
 namespace zt::test {
@@ -99,7 +99,7 @@ inline void collect_weights(const RankState& memory, Device& device, Weights& we
   const SavedPieces saved = memory.saved_pieces();
   for (std::size_t i = 0; i < saved.pieces.size(); ++i) {
     const Piece& piece = saved.pieces[i];
-    if (piece.kind != StateKind::weights) continue;
+    if (piece.kind != weights_kind) continue;
     std::vector<std::byte> bytes(saved.memory[i].bytes());
     device.download(saved.memory[i].data, bytes);
     std::vector<float>& tensor = weights[piece.name];
@@ -137,7 +137,7 @@ inline Outcome train_in_process(const Job& job, const Rig& rig = {}) {
     memory = &trainer.memory();
     for (const BufferId buffer : memory->stage().buffers.ids()) poison(device, memory->buffer(buffer));
     trainer.memory().load(nullptr, false, job.config.run.seed);
-    memory->share_weights(communicator);
+    trainer.share_weights();
     const auto collect = [&](Weights& weights) {
       const std::scoped_lock lock(outcome_mutex);
       collect_weights(*memory, device, weights);

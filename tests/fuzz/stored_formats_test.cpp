@@ -28,8 +28,8 @@ std::string sample_manifest() {
   Manifest manifest{.state = {3, 2, 1024, 1, 48}, .shards = {{200, {"a"}}, {100, {"b"}}}};
   manifest.run.lora = LoraConfig{};
   const std::vector<StoredPiece> halves{{{0, 4}, DType::f32, 0, 128}, {{4, 6}, DType::f32, 1, 92}};
-  manifest.tensors = {{"a", {2, 3}, true, {halves, halves, {}}}, {"b", {5}}};
-  manifest.tensors[1].pieces[0] = {{{0, 5}, DType::bf16, 0, 190}};
+  manifest.tensors = {{"a", {2, 3}, true, {{"weights", halves}, {"first_moment", halves}}}, {"b", {5}}};
+  manifest.tensors[1].pieces["weights"] = {{{0, 5}, DType::bf16, 0, 190}};
   return format_manifest(manifest);
 }
 
@@ -74,7 +74,7 @@ TEST_CASE("a mutated manifest is refused, or its pieces tile their tensors withi
     const Manifest manifest = parse_manifest(signed_again(mutated(rest, seed)), "manifest.json");
     for (const SavedTensor& tensor : manifest.tensors) {
       std::int64_t covered = 0;
-      for (const StoredPiece& piece : tensor.of(StateKind::weights)) {
+      for (const StoredPiece& piece : tensor.of(weights_kind)) {
         REQUIRE(piece.offset + (piece.elements.size() * size_of(piece.dtype)) <= manifest.shards.at(piece.shard).bytes);
         covered += piece.elements.size();
       }

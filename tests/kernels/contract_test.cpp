@@ -53,14 +53,14 @@ std::vector<std::vector<float>> run_reductions(Kernels& kernels) {
                                 0,
                                 0.2F,
                                 positions.data()};
-  kernels.attention(attention);
-  kernels.attention_backward({attention, matrix(in, tokens), matrix(in_gradient, tokens), matrix(key_gradient, tokens),
-                              matrix(value_gradient, tokens)});
-  kernels.column_sum({matrix(sums, 1), matrix(in, tokens)});
-  kernels.matmul({.out = matrix(in, tokens).block({0, head_dim}, {0, heads * head_dim}),
-                  .a = matrix(key, tokens),
-                  .b = matrix(out, tokens),
-                  .transpose_a = true});
+  kernels.run(attention);
+  kernels.run(AttentionBackwardArgs{attention, matrix(in, tokens), matrix(in_gradient, tokens),
+                                    matrix(key_gradient, tokens), matrix(value_gradient, tokens)});
+  kernels.run(ColumnSumArgs{matrix(sums, 1), matrix(in, tokens)});
+  kernels.run(MatmulArgs{.out = matrix(in, tokens).block({0, head_dim}, {0, heads * head_dim}),
+                         .a = matrix(key, tokens),
+                         .b = matrix(out, tokens),
+                         .transpose_a = true});
   return {out, in_gradient, key_gradient, value_gradient, sums, in};
 }
 
@@ -82,7 +82,7 @@ TEST_CASE("the bits do not depend on the order of the parts, on earlier calls, o
         const Machine machine = std::move(every_machine()[1]);
         std::vector<float> poison(std::size_t{300} * 300, NAN);
         std::vector<float> product = poison;
-        machine.kernels->matmul({matrix(product, 300), matrix(poison, 300), matrix(poison, 300)});
+        machine.kernels->run(MatmulArgs{matrix(product, 300), matrix(poison, 300), matrix(poison, 300)});
         result = run_reductions(*machine.kernels);
       });
     }
@@ -95,9 +95,9 @@ TEST_CASE("small calls stay on one thread") {
   const auto kernels = make_cpu_kernels({.threads = 8, .parallel_for = [&](int, const auto&) { shared = true; }});
   std::vector<float> in = normal(1, 1024);
   std::vector<float> out = in;
-  kernels->matmul({matrix(out, 32), matrix(in, 32), matrix(in, 32)});
-  kernels->activation({Activation::silu, matrix(out, 32), matrix(in, 32)});
-  kernels->zero(elements(out));
+  kernels->run(MatmulArgs{matrix(out, 32), matrix(in, 32), matrix(in, 32)});
+  kernels->run(ActivationArgs{Activation::silu, matrix(out, 32), matrix(in, 32)});
+  kernels->run(ZeroArgs{elements(out)});
   CHECK_FALSE(shared);
   CHECK(out == std::vector<float>(1024));
 }
@@ -110,18 +110,18 @@ TEST_CASE("an update gives the same bits wherever a shard is cut") {
       std::vector<float> first = normal(3, 100);
       std::vector<float> second(100, 0.3F);
       for (const Range shard : shards) {
-        machine.kernels->adamw({elements(master).slice(shard),
-                                {},
-                                elements(gradient).slice(shard),
-                                elements(first).slice(shard),
-                                elements(second).slice(shard),
-                                0.7F,
-                                0.1,
-                                0.1,
-                                0.9,
-                                0.95,
-                                1e-8,
-                                4});
+        machine.kernels->run(AdamwArgs{{elements(master).slice(shard),
+                                        {},
+                                        elements(gradient).slice(shard),
+                                        elements(first).slice(shard),
+                                        elements(second).slice(shard),
+                                        0.7F,
+                                        0.1,
+                                        0.1,
+                                        0.9,
+                                        0.95,
+                                        1e-8,
+                                        4}});
       }
       return master;
     };
@@ -144,10 +144,10 @@ TEST_CASE("conversions agree with the scalar ones on every 16-bit value and on t
     for (const Machine& machine : every_machine()) {
       INFO(machine.name << ", " << name_of(dtype));
       std::vector<float> wide(halves.size());
-      machine.kernels->combine({as_row(elements(wide)), as_row({halves.data(), dtype, std::ssize(halves)})});
+      machine.kernels->run(CombineArgs{as_row(elements(wide)), as_row({halves.data(), dtype, std::ssize(halves)})});
       CHECK(std::ranges::equal(wide, halves, same, {}, widen));
       std::vector<std::uint16_t> rounded(points.size());
-      machine.kernels->combine({as_row({rounded.data(), dtype, std::ssize(rounded)}), as_row(elements(points))});
+      machine.kernels->run(CombineArgs{as_row({rounded.data(), dtype, std::ssize(rounded)}), as_row(elements(points))});
       CHECK(std::ranges::equal(rounded, points, same, widen, [&](float x) { return widen(narrow(x)); }));
     }
   }
@@ -163,8 +163,8 @@ TEST_CASE("an infinity or a NaN anywhere reaches the loss and the squared norm")
         const std::int32_t label = 1;
         double loss = 0;
         double squares = 0;
-        machine.kernels->cross_entropy({matrix(values, 1), &label, &loss});
-        machine.kernels->add_squares(elements(values), &squares);
+        machine.kernels->run(CrossEntropyArgs{matrix(values, 1), &label, &loss});
+        machine.kernels->run(AddSquaresArgs{elements(values), &squares});
         CHECK_FALSE(std::isfinite(loss));
         CHECK_FALSE(std::isfinite(squares));
       }
@@ -174,7 +174,7 @@ TEST_CASE("an infinity or a NaN anywhere reaches the loss and the squared norm")
 
 TEST_CASE("the caller's arithmetic keeps its subnormals") {
   std::vector<float> values(3, 1);
-  make_cpu_kernels({})->zero(elements(values));
+  make_cpu_kernels({})->run(ZeroArgs{elements(values)});
   const volatile float least_normal = std::numeric_limits<float>::min();
   CHECK(bits_of(least_normal / 2) != 0);
 }

@@ -1,10 +1,6 @@
 emulated_pairs = static_library(
   'emulated-pairs',
-  '../../src/kernels/cpu/simd/elementwise.cpp',
-  '../../src/kernels/cpu/simd/attention.cpp',
-  '../../src/kernels/cpu/simd/matmul.cpp',
-  '../../src/kernels/cpu/simd/panels.cpp',
-  '../../src/kernels/cpu/simd/reductions.cpp',
+  simd_sources,
   cpp_args: [instruction_sets['portable'], simd_arguments, '-DZT_SIMD=emulated_pairs', '-DZT_BF16_UNITS'],
   dependencies: cpu_kernels_uses,
   override_options: ['optimization=1'],

@@ -6,12 +6,13 @@
 #include <vector>
 
 #include "kernels/cpu/workers.hpp"
+#include "kernels/ops/all.hpp"
 #include "support/half.hpp"
 #include "support/random.hpp"
 
 namespace zt {
 namespace emulated_pairs {
-void matmul(Workers& workers, const MatmulArgs& args);
+void dispatch(Workers& workers, const KernelCall& call);
 }
 
 namespace {
@@ -48,10 +49,12 @@ TEST_CASE("a product of bf16 pairs is exact in fp32 and rounded once, for odd de
   const Numbers narrow(4, rows, columns, false);
   std::vector<float> wide(static_cast<std::size_t>(rows) * columns, 5);
   Workers workers({});
-  emulated_pairs::matmul(workers, {narrow.matrix, a.matrix, b.matrix, transpose_a, transpose_b, false, 1, bias.matrix});
-  emulated_pairs::matmul(
+  emulated_pairs::dispatch(
+      workers, MatmulArgs{narrow.matrix, a.matrix, b.matrix, transpose_a, transpose_b, false, 1, bias.matrix});
+  emulated_pairs::dispatch(
       workers,
-      {{wide.data(), DType::f32, rows, columns, columns}, a.matrix, b.matrix, transpose_a, transpose_b, true, 0.5F});
+      MatmulArgs{
+          {wide.data(), DType::f32, rows, columns, columns}, a.matrix, b.matrix, transpose_a, transpose_b, true, 0.5F});
   int wrong = 0;
   for (int i = 0; i < rows * columns; ++i) {
     const int row = i / columns;

@@ -1,6 +1,6 @@
 #include <ATen/ops/cat.h>
 
-#include "operands.hpp"
+#include "tensors.hpp"
 
 namespace zt {
 namespace {
@@ -34,8 +34,8 @@ void check_product(const ProductCase& shape, DType dtype) {
   const Operand bias(offsets, dtype);
   on_every_machine(dtype, [&](Kernels& kernels) {
     const Operand out = shape.accumulate ? Operand(before, out_dtype) : Operand(out_dtype, shape.rows, shape.columns);
-    kernels.matmul(
-        {out, a, b, shape.transpose_a, shape.transpose_b, shape.accumulate, alpha, shape.bias ? bias : Matrix()});
+    kernels.run(MatmulArgs{out, a, b, shape.transpose_a, shape.transpose_b, shape.accumulate, alpha,
+                           shape.bias ? bias : Matrix()});
     CHECK(out.error_against(expected, 2e-6) <= 1);
   });
 }
@@ -62,7 +62,7 @@ TEST_CASE("a product over nothing is its bias") {
   const Operand bias(offsets, DType::f32);
   on_every_machine(DType::f32, [&](Kernels& kernels) {
     const Operand out(DType::f32, 3, 5);
-    kernels.matmul({.out = out, .a = {.rows = 3}, .b = {.columns = 5}, .bias = bias});
+    kernels.run(MatmulArgs{.out = out, .a = {.rows = 3}, .b = {.columns = 5}, .bias = bias});
     CHECK(out.error_against(offsets.expand({3, 5}), 0) == 0);
   });
 }
@@ -146,14 +146,14 @@ void check_attention(const AttentionCase& shape, DType dtype) {
     const Operand log_sums(DType::f32, 1, shape.heads * tokens);
     args.out = out;
     args.log_sum_exp = {log_sums.elements().data, DType::f32, shape.heads, tokens, tokens};
-    kernels.attention(args);
+    kernels.run(args);
     CHECK(out.error_against(expected.out, noise) <= 1);
     CHECK(log_sums.error_against(expected.log_sum_exp) <= 1);
 
     const Operand query_gradient(dtype, tokens, width);
     const Operand key_gradient(dtype, tokens, kv_width);
     const Operand value_gradient(dtype, tokens, kv_width);
-    kernels.attention_backward({args, inputs[3], query_gradient, key_gradient, value_gradient});
+    kernels.run(AttentionBackwardArgs{args, inputs[3], query_gradient, key_gradient, value_gradient});
     CHECK(query_gradient.error_against(query.grad(), backward_noise) <= 1);
     CHECK(key_gradient.error_against(key.grad(), backward_noise) <= 1);
     CHECK(value_gradient.error_against(value.grad(), noise) <= 1);

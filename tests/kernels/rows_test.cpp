@@ -5,8 +5,7 @@
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/silu.h>
 
-#include "kernels/arithmetic.hpp"
-#include "operands.hpp"
+#include "tensors.hpp"
 
 namespace zt {
 namespace {
@@ -32,10 +31,10 @@ TEST_CASE("combine scales, adds and converts between any dtypes") {
       const Operand a(first, from);
       for (const DType into : every_dtype) {
         const Operand out(into, 1, rows * columns);
-        kernels.combine({.out = out, .a = a});
+        kernels.run(CombineArgs{.out = out, .a = a});
         CHECK(out.error_against(first.to(scalar_type(into)).to(at::kDouble), 0) == 0);
       }
-      kernels.combine({a, a, b, 0.5F, -3});
+      kernels.run(CombineArgs{a, a, b, 0.5F, -3});
       CHECK(a.error_against(first.mul(0.5).sub(second, 3)) <= 1);
     });
   }
@@ -49,8 +48,8 @@ TEST_CASE("a column sum overwrites or accumulates") {
     on_every_machine(dtype, [&](Kernels& kernels) {
       const Operand fresh(dtype, 1, columns);
       const Operand running(before, DType::f32);
-      kernels.column_sum({fresh, in});
-      kernels.column_sum({running, in, true});
+      kernels.run(ColumnSumArgs{fresh, in});
+      kernels.run(ColumnSumArgs{running, in, true});
       CHECK(fresh.error_against(values.sum(0)) <= 1);
       CHECK(running.error_against(before.add(values.sum(0))) <= 1);
     });
@@ -69,18 +68,18 @@ TEST_CASE("an embedding and its gradient match autograd, with repeated and paddi
     const Operand table(weights, dtype);
     on_every_machine(dtype, [&](Kernels& kernels) {
       const Operand out(dtype, 2 * rows, columns);
-      kernels.embedding({out, table, indices.data()});
+      kernels.run(EmbeddingArgs{out, table, indices.data()});
       CHECK(out.error_against(expected, 0) == 0);
 
       const Operand other(gradient, dtype);
       const Operand fresh(dtype, entries, columns);
       const Operand running(weights, DType::f32);
-      kernels.embedding_backward({other, fresh, indices.data(), false, padding});
-      kernels.embedding_backward({other, running, indices.data(), true, padding});
+      kernels.run(EmbeddingBackwardArgs{other, fresh, indices.data(), false, padding});
+      kernels.run(EmbeddingBackwardArgs{other, running, indices.data(), true, padding});
       CHECK(fresh.error_against(weights.grad()) <= 1);
       CHECK(running.error_against(weights.grad().add(weights)) <= 1);
 
-      kernels.embedding({other, table, indices.data(), true});
+      kernels.run(EmbeddingArgs{other, table, indices.data(), true});
       CHECK(other.error_against(expected.add(gradient)) <= 1);
     });
   }
@@ -109,7 +108,8 @@ void check_norm(NormKind kind, DType dtype, std::int64_t width, std::int64_t run
   on_every_machine(dtype, [&](Kernels& kernels) {
     const Operand in(input, dtype);
     const Operand out(dtype, rows, width * runs);
-    kernels.norm({kind, eps, out, in, weight, with_bias ? bias : Matrix(), optional_residual, fused ? in : Matrix()});
+    kernels.run(
+        NormArgs{kind, eps, out, in, weight, with_bias ? bias : Matrix(), optional_residual, fused ? in : Matrix()});
     CHECK(out.error_against(expected) <= 1);
     CHECK(in.error_against(sum, 0) == 0);
 
@@ -117,8 +117,8 @@ void check_norm(NormKind kind, DType dtype, std::int64_t width, std::int64_t run
     const Operand in_gradient = fused ? out_gradient : Operand(dtype, rows, width * runs);
     const Operand weight_gradient = fused ? Operand(factors, DType::f32) : Operand(dtype, 1, width);
     const Operand bias_gradient = fused ? Operand(factors, DType::f32) : Operand(dtype, 1, width);
-    kernels.norm_backward({kind, eps, out_gradient, in, weight, in_gradient, optional_residual, weight_gradient,
-                           with_bias ? bias_gradient : Matrix(), fused});
+    kernels.run(NormBackwardArgs{kind, eps, out_gradient, in, weight, in_gradient, optional_residual, weight_gradient,
+                                 with_bias ? bias_gradient : Matrix(), fused});
     CHECK(in_gradient.error_against(sum.grad().add(other, fused ? 1 : 0)) <= 1);
     CHECK(weight_gradient.error_against(factors.grad().add(factors, fused ? 1 : 0), 2e-6) <= 1);
     if (with_bias) CHECK(bias_gradient.error_against(offsets.grad().add(factors, fused ? 1 : 0), 2e-6) <= 1);
@@ -152,8 +152,8 @@ TEST_CASE("rotary and its inverse match autograd") {
     on_every_machine(dtype, [&](Kernels& kernels) {
       const Operand out(dtype, rows, heads * 2 * half);
       const Operand in_place(gradient, dtype);
-      kernels.rotary({out, in, positions.data(), table});
-      kernels.rotary({in_place, in_place, positions.data(), table, true});
+      kernels.run(RotaryArgs{out, in, positions.data(), table});
+      kernels.run(RotaryArgs{in_place, in_place, positions.data(), table, true});
       CHECK(out.error_against(expected) <= 1);
       CHECK(in_place.error_against(input.grad()) <= 1);
     });
@@ -184,8 +184,8 @@ TEST_CASE("gated activations and their gradients match autograd, in place") {
         const Operand in(input, dtype);
         const Operand factor(gate, dtype);
         const Operand out(dtype, rows, columns);
-        kernels.activation({activation, out, in, factor});
-        kernels.activation_backward({activation, out_gradient, in, in, factor, factor});
+        kernels.run(ActivationArgs{activation, out, in, factor});
+        kernels.run(ActivationBackwardArgs{activation, out_gradient, in, in, factor, factor});
         CHECK(out.error_against(expected) <= 1);
         CHECK(in.error_against(input.grad()) <= 1);
         CHECK(factor.error_against(gate.grad()) <= 1);
@@ -211,8 +211,8 @@ TEST_CASE("plain activations, vector and scalar, match autograd from zero to far
         float value = 0;
         float slope = 1;
         const auto matrix = [](float& element) { return as_row({&element, DType::f32, 1}); };
-        kernels.activation({activation, matrix(value), matrix(point)});
-        kernels.activation_backward({activation, matrix(slope), matrix(point), matrix(slope)});
+        kernels.run(ActivationArgs{activation, matrix(value), matrix(point)});
+        kernels.run(ActivationBackwardArgs{activation, matrix(slope), matrix(point), matrix(slope)});
         check(value, slope);
       });
     }
@@ -232,11 +232,11 @@ TEST_CASE("dropout draws the mask that its scalar definition gives") {
     on_every_machine(dtype, [&](Kernels& kernels) {
       const Operand in(input, dtype);
       const Operand out(dtype, 2 * length, columns);
-      kernels.dropout({out, in, residual, {}, length});
+      kernels.run(DropoutArgs{out, in, residual, {}, length});
       CHECK(out.error_against(input.add(other)) <= 1);
-      kernels.dropout({out, in, residual, mask, length});
+      kernels.run(DropoutArgs{out, in, residual, mask, length});
       CHECK(out.error_against(input.mul(factors).add(other)) <= 1);
-      kernels.dropout({in, in, {}, mask, length});
+      kernels.run(DropoutArgs{in, in, {}, mask, length});
       CHECK(in.error_against(input.mul(factors)) <= 1);
     });
   }
@@ -257,9 +257,9 @@ TEST_CASE("cross-entropy and its gradient match autograd, and skip rows without 
       on_every_machine(dtype, [&](Kernels& kernels) {
         const Operand logits(values, dtype);
         double sum = 0;
-        kernels.cross_entropy({logits, labels.data(), &sum});
+        kernels.run(CrossEntropyArgs{logits, labels.data(), &sum});
         CHECK(logits.error_against(values, 0) == 0);
-        kernels.cross_entropy({logits, labels.data(), &sum, &scale});
+        kernels.run(CrossEntropyArgs{logits, labels.data(), &sum, &scale});
         CHECK(std::abs((sum / (2 * loss.item<double>())) - 1) < 2e-7);
         CHECK(logits.error_against(values.grad()) <= 1);
       });
@@ -273,7 +273,7 @@ TEST_CASE("add_squares adds to its total") {
     const Operand in(values, dtype);
     on_every_machine(dtype, [&](Kernels& kernels) {
       double total = 1000;
-      kernels.add_squares(in.elements(), &total);
+      kernels.run(AddSquaresArgs{in.elements(), &total});
       CHECK(std::abs(((total - 1000) / values.square().sum().item<double>()) - 1) < 5e-7);
     });
   }
@@ -332,7 +332,7 @@ void check_updates(bool adam, double beta1, DType dtype) {
     for (const Operand& gradient : gradients) {
       ++args.step;
       args.gradient = gradient.elements();
-      adam ? kernels.adamw(args) : kernels.sgd(args);
+      adam ? kernels.run(AdamwArgs{args}) : kernels.run(SgdArgs{args});
     }
     CHECK(master.error_against(expected.weights, 3e-7) <= 1);
     CHECK(second.error_against(expected.second) <= 1);

@@ -11,42 +11,56 @@
 #include "plan/plan.hpp"
 #include "plan/predict.hpp"
 #include "plan/verify/verify.hpp"
+#include "support/error.hpp"
 #include "tests/plan/synthetic.hpp"
 
 namespace zt::synthetic {
 
 inline Plan verified_plan(const Config& config, const ModelProfile& model, int world_size) {
   Plan plan = make_plan(config, model, world_size);
-  verify(plan, model);
+  if (const auto violation = find_violation(plan, model)) throw RunError("{}", violation->message);
   return plan;
 }
 
-/// The positions of the instructions of one kind.
+/// Sorts of instruction, finer than their types.
 template <class Kind>
-std::vector<int> positions(const Program& program) {
+bool is(const Instruction& instruction) {
+  return std::holds_alternative<Kind>(instruction);
+}
+inline bool is_gather(const Instruction& instruction) {
+  return is<Collective>(instruction) && std::get<Collective>(instruction).kind == Collective::Kind::all_gather;
+}
+inline bool is_reduction(const Instruction& instruction) {
+  return is<Collective>(instruction) && !is_gather(instruction);
+}
+template <Axis Along>
+bool is_sum_along(const Instruction& instruction) {
+  return is_reduction(instruction) && std::get<Collective>(instruction).axes.has(Along);
+}
+using Sort = bool (*)(const Instruction&);
+
+inline std::vector<int> positions(const Program& program, Sort sort) {
   std::vector<int> found;
   for (int at = 0; at < std::ssize(program.instructions); ++at) {
-    if (std::holds_alternative<Kind>(program.instructions[at])) found.push_back(at);
+    if (sort(program.instructions[at])) found.push_back(at);
   }
   return found;
 }
 
-template <class Kind>
-std::vector<Kind> all(const Program& program) {
-  std::vector<Kind> found;
-  for (const int at : positions<Kind>(program)) found.push_back(std::get<Kind>(program.instructions[at]));
+inline std::vector<Collective> collectives(const Program& program, Sort sort) {
+  std::vector<Collective> found;
+  for (const int at : positions(program, sort)) found.push_back(std::get<Collective>(program.instructions[at]));
   return found;
 }
 
-/// How many instructions of the kind `Beside` run between a transfer's start and its Wait, over all transfers.
-template <class Transfer, class Beside>
-int overlapped(const Program& program) {
+/// How many computes run between the start of such a collective and its Wait.
+inline int overlapped(const Program& program, Sort sort) {
   std::set<TransferId> in_flight;
   int count = 0;
   for (const Instruction& instruction : program.instructions) {
-    if (const auto* transfer = std::get_if<Transfer>(&instruction)) in_flight.insert(transfer->transfer);
+    if (sort(instruction)) in_flight.insert(std::get<Collective>(instruction).transfer);
     if (const auto* wait = std::get_if<Wait>(&instruction)) in_flight.erase(wait->transfer);
-    if (std::holds_alternative<Beside>(instruction) && !in_flight.empty()) ++count;
+    if (is<Compute>(instruction) && !in_flight.empty()) ++count;
   }
   return count;
 }
@@ -60,10 +74,10 @@ inline std::vector<BufferId> buffers_written(const Instruction& instruction) {
     for (const GradientTarget& gradient : compute->gradients) written.push_back(gradient.into.buffer);
   } else if (const auto* exchange = std::get_if<Exchange>(&instruction)) {
     for (const Message& message : exchange->receives) written.push_back(message.buffer);
-  } else if (const auto* gather = std::get_if<Gather>(&instruction)) {
-    written.push_back(gather->into);
-  } else if (const auto* narrow = std::get_if<Narrow>(&instruction)) {
-    written.push_back(narrow->into.buffer);
+  } else if (const auto* collective = std::get_if<Collective>(&instruction)) {
+    written.push_back(collective->data.buffer);
+  } else if (const auto* copy = std::get_if<Copy>(&instruction)) {
+    written.push_back(copy->into.buffer);
   }
   return written;
 }

@@ -1,6 +1,7 @@
 #include <catch2/catch_test_macros.hpp>
 
 #include "tests/plan/inspect.hpp"
+#include "tests/plan/random_job.hpp"
 
 using namespace zt;
 using namespace zt::synthetic;
@@ -9,10 +10,11 @@ TEST_CASE("2,000 random jobs of up to 64 ranks pass the verifier, and their pred
   int most_ranks = 0;
   for (std::uint64_t seed = 0; seed < 2000; ++seed) {
     INFO("seed " << seed);
-    const Job job = random_job(seed);
-    Plan plan;
-    REQUIRE_NOTHROW(plan = verified_plan(job.config, job.model, job.world_size));
-    const Prediction prediction = predict(plan, job.config, job.model, false);
+    const RandomJob job = random_job(seed);
+    const ModelProfile& model = job.compiled.profile;
+    const Plan plan = make_plan(job.config, model, job.world_size);
+    REQUIRE_NOTHROW(verify(plan, job.compiled));
+    const Prediction prediction = predict(plan, job.config, model, false);
     REQUIRE(std::ssize(prediction.ranks) == job.world_size);
     most_ranks = std::max(most_ranks, job.world_size);
 
@@ -21,7 +23,7 @@ TEST_CASE("2,000 random jobs of up to 64 ranks pass the verifier, and their pred
     const int moments = optimizer.type == OptimizerType::adamw ? 2 : static_cast<int>(optimizer.momentum > 0);
     std::int64_t weights = 0;
     std::int64_t trained = 0;
-    for (const Parameter& parameter : job.model.parameters) {
+    for (const Parameter& parameter : model.parameters) {
       weights += parameter.elements();
       trained += parameter.trainable ? parameter.elements() : 0;
     }
@@ -32,9 +34,10 @@ TEST_CASE("2,000 random jobs of up to 64 ranks pass the verifier, and their pred
       for (const Purpose purpose : {Purpose::parameters, Purpose::optimizer})
         all.peak_by_purpose[purpose] += rank.peak_by_purpose[purpose];
     }
-    const std::int64_t width = size_of(job.model.dtype);
-    const int replicas = plan.mesh.replicas;
-    const auto copies_below = [&](int stage) { return job.config.zero.stage < stage ? replicas : 1; };
+    const std::int64_t width = size_of(model.dtype);
+    const int replicas = plan.mesh.data_ranks();
+    const int groups = job.config.zero.shard_size > 0 ? replicas / job.config.zero.shard_size : 1;
+    const auto copies_below = [&](int stage) { return job.config.zero.stage < stage ? replicas : groups; };
     REQUIRE(all.host_bytes == (trained * 4 * (1 + moments)) + ((weights - trained) * width));
     REQUIRE(all.peak_by_purpose[Purpose::parameters] >= weights * width * copies_below(3));
     REQUIRE(all.peak_by_purpose[Purpose::optimizer] >= trained * 4 * moments * copies_below(1));

@@ -11,10 +11,7 @@ StagePlan only_stage(const Config& made, int ranks = 3, const Shape& shape = {})
   return verified_plan(made, model(shape), ranks).stages.front();
 }
 
-template <class Kind>
-std::int64_t count(const StagePlan& stage) {
-  return std::ssize(positions<Kind>(stage.train));
-}
+std::int64_t count(const StagePlan& stage, Sort sort) { return std::ssize(positions(stage.train, sort)); }
 
 /// Whether some replica's part of a bucket begins inside a tensor.
 bool cuts_a_tensor(const Layout& layout) {
@@ -33,8 +30,20 @@ TEST_CASE("gradients are reduced once a step below ZeRO-2, and in every micro-ba
   for (int stage = 0; stage <= 3; ++stage) {
     const StagePlan plan = only_stage(config(stage, 1, 5));
     const std::int64_t buckets = std::ssize(plan.layout.buckets);
-    CHECK(count<Reduce>(plan) == buckets * (stage < 2 ? 1 : 5));
-    if (stage < 3) CHECK(count<Gather>(plan) == (stage == 0 ? 0 : buckets));
+    CHECK(count(plan, is_reduction) == buckets * (stage < 2 ? 1 : 5));
+    if (stage < 3) CHECK(count(plan, is_gather) == (stage == 0 ? 0 : buckets));
+  }
+}
+
+TEST_CASE("under hybrid sharding a gradient crosses between the groups once a step, and a weight never") {
+  for (int stage = 1; stage <= 3; ++stage) {
+    Config made = config(stage, 1, 5);
+    made.zero.shard_size = 3;
+    const StagePlan plan = only_stage(made, 6);
+    const std::int64_t buckets = std::ssize(plan.layout.buckets);
+    CHECK(count(plan, is_sum_along<Axis::replica>) == buckets);
+    CHECK(count(plan, is_sum_along<Axis::shard>) == buckets * (stage < 2 ? 1 : 5));
+    for (const Collective& gather : collectives(plan.train, is_gather)) CHECK(gather.axes == Axes{Axis::shard});
   }
 }
 
@@ -63,18 +72,18 @@ TEST_CASE("compute runs beside a transfer only with overlap_comm") {
   for (int stage = 0; stage <= 3; ++stage) {
     Config made = config(stage, 1, 2);
     made.zero.reduce_bucket_size = 3000;
-    CHECK(overlapped<Reduce, Compute>(only_stage(made).train) > 0);
+    CHECK(overlapped(only_stage(made).train, is_reduction) > 0);
     made.zero.overlap_comm = false;
     const Program awaited = only_stage(made).train;
-    CHECK(overlapped<Reduce, Compute>(awaited) + overlapped<Gather, Compute>(awaited) == 0);
+    CHECK(overlapped(awaited, is_reduction) + overlapped(awaited, is_gather) == 0);
   }
 }
 
 TEST_CASE("without contiguous_gradients each tensor has a collective of its own") {
   Config made = config(2, 1, 1);
-  CHECK(count<Reduce>(only_stage(made)) == std::ssize(model().units));
+  CHECK(count(only_stage(made), is_reduction) == std::ssize(model().units));
   made.zero.contiguous_gradients = false;
-  CHECK(count<Reduce>(only_stage(made)) == std::ssize(model().parameters));
+  CHECK(count(only_stage(made), is_reduction) == std::ssize(model().parameters));
 }
 
 TEST_CASE("ZeRO-3 holds the weights of one unit more than it prefetches, and two units' gradients") {
@@ -93,8 +102,8 @@ TEST_CASE("ZeRO-3 holds the weights of one unit more than it prefetches, and two
 TEST_CASE("a tied embedding is gathered and reduced once in a micro-batch") {
   const StagePlan stage = only_stage(config(3, 1, 4), 2, {.blocks = 8, .tied = true});
   const BucketId table = stage.layout.groups.front().buckets.front();
-  CHECK(std::ranges::count(all<Gather>(stage.train), table, &Gather::bucket) == 4);
-  CHECK(std::ranges::count(all<Reduce>(stage.train), table, &Reduce::bucket) == 4);
+  CHECK(std::ranges::count(collectives(stage.train, is_gather), table, &Collective::bucket) == 4);
+  CHECK(std::ranges::count(collectives(stage.train, is_reduction), table, &Collective::bucket) == 4);
 }
 
 TEST_CASE("frozen tensors cost no gradient and no optimizer state") {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "comm/channel.hpp"
 #include "comm/cpu/gloo.hpp"
 #include "comm/cpu/shared_memory.hpp"
+#include "comm/rendezvous/channel.hpp"
 #include "support/log.hpp"
 #include "support/text.hpp"
 
@@ -89,7 +89,7 @@ void share_memory(Session& session, const std::vector<Place>& places, Routes& ro
     }
   }
   const bool creates = neighbours.size() > 1 && neighbours.front() == rank;
-  const Descriptor segment = creates ? create_segment(static_cast<int>(neighbours.size())) : Descriptor();
+  const Descriptor segment = creates ? create_shared_memory(static_cast<int>(neighbours.size())) : Descriptor();
   const std::string path = session.gather_all(segment ? path_for_neighbours(segment) : "").at(neighbours.front());
   const std::shared_ptr<Transport> transport = path.empty() ? nullptr : open_shared_memory(path, neighbours, rank);
   const Fields mapped = session.gather_all(transport ? "mapped" : "");

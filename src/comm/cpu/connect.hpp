@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "comm/cpu/transport.hpp"
-#include "comm/pulse.hpp"
-#include "comm/session.hpp"
-#include "comm/store.hpp"
+#include "comm/rendezvous/pulse.hpp"
+#include "comm/rendezvous/session.hpp"
+#include "comm/rendezvous/store.hpp"
 
 namespace zt {
 

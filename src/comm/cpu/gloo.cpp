@@ -8,7 +8,7 @@
 #include <mutex>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
-#include "comm/c10d_store.hpp"
+#include "comm/rendezvous/c10d_store.hpp"
 
 namespace zt {
 namespace {

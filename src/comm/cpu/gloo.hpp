@@ -4,7 +4,7 @@
 #include <string>
 
 #include "comm/cpu/transport.hpp"
-#include "comm/store.hpp"
+#include "comm/rendezvous/store.hpp"
 
 namespace zt {
 

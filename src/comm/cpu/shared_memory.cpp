@@ -52,7 +52,7 @@ struct Ring {
 };
 
 /// A bell for each member, then a ring for each ordered pair. Only the pages that a rank touches cost it memory.
-struct SegmentLayout {
+struct MappingLayout {
   std::size_t members = 0;
 
   /// Small enough to stay in the cache, and for all of a rank's rings to take about 4 MiB at most.
@@ -191,7 +191,7 @@ class SharedMemoryTransport final : public Transport {
   }
 
   std::byte* segment_;
-  SegmentLayout layout_;
+  MappingLayout layout_;
   std::size_t capacity_;
   Bell* bell_ = nullptr;
   std::map<int, Link> links_;
@@ -202,8 +202,8 @@ class SharedMemoryTransport final : public Transport {
 
 }  // namespace
 
-Descriptor create_segment(int members) {
-  const std::size_t bytes = SegmentLayout{static_cast<std::size_t>(members)}.total_bytes();
+Descriptor create_shared_memory(int members) {
+  const std::size_t bytes = MappingLayout{static_cast<std::size_t>(members)}.total_bytes();
   // A limit on file sizes covers this memory too, and passing it raises a signal.
   rlimit limit{};
   if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur < bytes) return {};
@@ -217,7 +217,7 @@ std::string path_for_neighbours(const Descriptor& segment) {
 }
 
 std::unique_ptr<Transport> open_shared_memory(const std::string& path, const std::vector<int>& members, int rank) {
-  const std::size_t bytes = SegmentLayout{members.size()}.total_bytes();
+  const std::size_t bytes = MappingLayout{members.size()}.total_bytes();
   const Descriptor segment(open(path.c_str(), O_RDWR | O_CLOEXEC));
   struct stat status{};
   if (!segment || fstat(segment.get(), &status) != 0 || std::cmp_not_equal(status.st_size, bytes)) return nullptr;

@@ -8,12 +8,12 @@
 #include <vector>
 
 #include "comm/cpu/transport.hpp"
-#include "comm/network.hpp"
+#include "comm/rendezvous/network.hpp"
 
 namespace zt {
 
 /// Memory for the rings of so many ranks; empty if the system refuses.
-Descriptor create_segment(int members);
+Descriptor create_shared_memory(int members);
 
 /// Where processes of this user and pid namespace can open the segment, for as long as the descriptor lives.
 std::string path_for_neighbours(const Descriptor& segment);

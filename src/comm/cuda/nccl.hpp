@@ -7,7 +7,7 @@
 #include <string>
 
 #include "comm/communicator.hpp"
-#include "comm/pulse.hpp"
+#include "comm/rendezvous/pulse.hpp"
 
 namespace c10d {
 class Store;

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "comm/cuda/nccl_calls.hpp"
-#include "comm/pulse.hpp"
+#include "comm/rendezvous/pulse.hpp"
 
 namespace zt {
 

@@ -147,6 +147,22 @@ void convert_zero(Conversion& job) {
        {"stage", "round_robin_gradients", "overlap_comm", "contiguous_gradients", "reduce_bucket_size"}) {
     job.carry("zero_optimization." + key, "zero." + key);
   }
+  const std::string mics = "zero_optimization.mics_shard_size";
+  const std::string hpz = "zero_optimization.zero_hpz_partition_size";
+  // Up to these sizes they are off.
+  for (const auto& [key, off] : {std::pair(mics, 0), std::pair(hpz, 1)}) {
+    const Datum* size = job.find(key);
+    if (size == nullptr) continue;
+    if (schema::as_whole(*size).value_or(off + 1) <= off) {
+      job.take(key);
+    } else if (job.config().zero.stage != 3 || job.has("zero.shard_size")) {
+      job.drop(key, "it has no effect below stage 3, or beside mics_shard_size; see zero.shard_size");
+    } else if (job.carry(key, "zero.shard_size") && key == hpz) {
+      job.drop(key,
+               "zero.shard_size keeps gathers within such groups too, but each group also holds all optimizer state; 0 "
+               "needs less memory");
+    }
+  }
   for (const std::string key : {"stage3_prefetch_bucket_size", "prefetch_bucket_size"}) {
     const Datum* size = job.find("zero_optimization." + key);
     if (size != nullptr && schema::as_whole(*size) == 0) job.carry("zero_optimization." + key, "zero.prefetch_units");

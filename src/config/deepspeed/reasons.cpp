@@ -26,9 +26,9 @@ constexpr auto reasons = std::to_array<Reason>({
     {"allgather_partitions disable_allgather reduce_scatter use_multi_rank_bucket_allreduce "
      "use_all_reduce_for_fetch_params allgather_sequential legacy_stage1",
      "the ZeRO stage decides the kind of collective"},
-    {"zero_hpz_partition_size zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients "
-     "mics_shard_size mics_hierarchical_params_gather",
-     "shards span all data-parallel ranks, and are not quantized"},
+    {"zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients",
+     "nothing is quantized on the wire; see precision.reduce_dtype"},
+    {"mics_hierarchical_params_gather", "NCCL chooses how a gather crosses nodes"},
     {"hysteresis consecutive_hysteresis min_loss_scale", "the loss scale halves at every overflow"},
     {"auto_cast", "the inputs are token ids, which need no cast"},
     {"amp torch_autocast", "there is no autocast; set precision.dtype"},

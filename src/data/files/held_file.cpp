@@ -1,5 +1,7 @@
 #include "data/files/held_file.hpp"
 
+#include <sys/mman.h>
+
 #include <csetjmp>
 #include <csignal>
 #include <cstring>
@@ -31,18 +33,20 @@ void catch_bus_errors() {
 }  // namespace
 
 HeldFile::HeldFile(const fs::path& path, std::int64_t least_bytes, std::int64_t sample_bytes)
-    : stamp_(path),
-      mapping_(path),
-      sample_bytes_(sample_bytes),
-      sample_(sample()),
-      sampled_at_nanoseconds_(stamp_.written_nanoseconds) {
+    : stamp_(path), mapping_(path), sample_bytes_(sample_bytes), sampled_at_nanoseconds_(stamp_.written_nanoseconds) {
   static std::once_flag once;
   std::call_once(once, catch_bus_errors);
   if (std::ssize(mapping_.bytes()) < least_bytes) stamp_.fail();
+  sample_ = sample();
 }
 
 std::string HeldFile::sample() const {
-  return Digest().add(File(stamp_.path, File::Mode::read), {0, stamp_.size_bytes}, sample_bytes_).hex();
+  const auto read = [this](std::int64_t offset, std::span<std::byte> into) {
+    copy(offset, into);
+    // One read may map megabytes, and all samples together much of the file.
+    ::madvise(const_cast<std::byte*>(mapping_.bytes().data()), mapping_.bytes().size(), MADV_DONTNEED);
+  };
+  return Digest().add(read, {0, std::ssize(mapping_.bytes())}, sample_bytes_).hex();
 }
 
 void HeldFile::peek(const std::function<void(std::span<const std::byte>)>& look) const {
@@ -56,8 +60,12 @@ void HeldFile::peek(const std::function<void(std::span<const std::byte>)>& look)
   way_back = nullptr;
 }
 
-void HeldFile::read_at(std::int64_t offset, std::span<std::byte> into) const {
+void HeldFile::copy(std::int64_t offset, std::span<std::byte> into) const {
   peek([&](std::span<const std::byte> bytes) { std::memcpy(into.data(), bytes.data() + offset, into.size()); });
+}
+
+void HeldFile::read_at(std::int64_t offset, std::span<std::byte> into) const {
+  copy(offset, into);
   require_same_content();
 }
 

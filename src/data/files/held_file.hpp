@@ -24,6 +24,8 @@ class HeldFile {
   void peek(const std::function<void(std::span<const std::byte>)>& look) const;
 
  private:
+  void copy(std::int64_t offset, std::span<std::byte> into) const;
+  /// From the mapping, since the name may be gone at any moment.
   [[nodiscard]] std::string sample() const;
   void require_same_content() const;
 

@@ -12,8 +12,8 @@
 #include <limits>
 #include <optional>
 
+#include "engine/aten.hpp"
 #include "engine/cuda/destinations.hpp"
-#include "engine/runners/aten_ops.hpp"
 #include "support/error.hpp"
 
 namespace zt {
@@ -160,8 +160,8 @@ class LibraryCall {
     if (result.data_ptr() == into.data) return;
     const Tensor rows = in_route_order(result).reshape({into.rows, into.columns});
     expect(rows.stride(1) == 1, "LibTorch's attention keeps a head's elements together");
-    cuda::combine(gpu_.queue,
-                  {.out = into, .a = {rows.data_ptr(), into.dtype, into.rows, into.columns, rows.stride(0)}});
+    cuda::run(gpu_.queue,
+              CombineArgs{.out = into, .a = {rows.data_ptr(), into.dtype, into.rows, into.columns, rows.stride(0)}});
   }
 
   /// Flash attention counts the keys to the query's left; -1 is all of them.
@@ -208,14 +208,14 @@ AttentionRoute route_of(const AttentionArgs& args, const GpuTarget& target) {
 
 void gpu_attention(const GpuContext& gpu, const AttentionArgs& args) {
   const AttentionRoute route = route_of(args, gpu.target);
-  if (route == AttentionRoute::blockwise) return cuda::blockwise_attention(gpu.queue, args);
+  if (route == AttentionRoute::blockwise) return cuda::run(gpu.queue, args);
   for (std::int64_t part = 0; part < parts_of(args); ++part) LibraryCall(gpu, args, route, part).forward();
 }
 
 void gpu_attention_backward(const GpuContext& gpu, const AttentionBackwardArgs& args) {
   const AttentionRoute route = route_of(args.forward, gpu.target);
   if (route == AttentionRoute::blockwise || !has_aligned_rows(args.out_gradient)) {
-    return cuda::blockwise_attention_backward(gpu.queue, args);
+    return cuda::run(gpu.queue, args);
   }
   for (std::int64_t part = 0; part < parts_of(args.forward); ++part) {
     LibraryCall(gpu, args.forward, route, part).backward(args);

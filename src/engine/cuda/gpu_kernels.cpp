@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "engine/runners/aten_ops.hpp"
+#include "engine/aten.hpp"
 
 namespace zt {
 namespace {
@@ -19,9 +19,14 @@ class GpuKernels final : public Kernels {
  public:
   explicit GpuKernels(const GpuContext& gpu) : gpu_(gpu) {}
 
-  void matmul(const MatmulArgs& args) override {
+  void run(const KernelCall& call) override {
+    std::visit([this](const auto& args) { this->launch(args); }, call);
+  }
+
+ private:
+  void launch(const MatmulArgs& args) {
     if (const auto parts = split_off_ragged_edge(args)) {
-      for (const MatmulArgs& part : *parts) matmul(part);
+      for (const MatmulArgs& part : *parts) launch(part);
       return;
     }
     const at::Tensor a = operand(args.a, args.transpose_a);
@@ -35,7 +40,7 @@ class GpuKernels final : public Kernels {
     }
     if (args.bias) {
       const Matrix in_every_row{args.bias.data, args.bias.dtype, args.out.rows, args.out.columns, /*stride=*/0};
-      combine({.out = args.out, .a = in_every_row, .b = args.accumulate ? args.out : Matrix{}});
+      launch(CombineArgs{.out = args.out, .a = in_every_row, .b = args.accumulate ? args.out : Matrix{}});
     }
     // With beta = 0, cuBLAS does not read `out`, so a NaN there does no harm.
     const at::Scalar beta = args.accumulate || args.bias ? 1 : 0;
@@ -46,25 +51,10 @@ class GpuKernels final : public Kernels {
     }
   }
 
-  void attention(const AttentionArgs& args) override { gpu_attention(gpu_, args); }
-  void attention_backward(const AttentionBackwardArgs& args) override { gpu_attention_backward(gpu_, args); }
-  void combine(const CombineArgs& args) override { cuda::combine(gpu_.queue, args); }
-  void column_sum(const ColumnSumArgs& args) override { cuda::column_sum(gpu_.queue, args); }
-  void embedding(const EmbeddingArgs& args) override { cuda::embedding(gpu_.queue, args); }
-  void embedding_backward(const EmbeddingArgs& args) override { cuda::embedding_backward(gpu_.queue, args); }
-  void norm(const NormArgs& args) override { cuda::norm(gpu_.queue, args); }
-  void norm_backward(const NormBackwardArgs& args) override { cuda::norm_backward(gpu_.queue, args); }
-  void rotary(const RotaryArgs& args) override { cuda::rotary(gpu_.queue, args); }
-  void activation(const ActivationArgs& args) override { cuda::activation(gpu_.queue, args); }
-  void activation_backward(const ActivationBackwardArgs& args) override { cuda::activation_backward(gpu_.queue, args); }
-  void dropout(const DropoutArgs& args) override { cuda::dropout(gpu_.queue, args); }
-  void cross_entropy(const CrossEntropyArgs& args) override { cuda::cross_entropy(gpu_.queue, args); }
-  void add_squares(Elements values, double* total) override { cuda::add_squares(gpu_.queue, values, total); }
-  void adamw(const UpdateArgs& args) override { cuda::adamw(gpu_.queue, args); }
-  void sgd(const UpdateArgs& args) override { cuda::sgd(gpu_.queue, args); }
-  void zero(Elements values) override { cuda::zero(gpu_.queue, values); }
+  void launch(const AttentionArgs& args) { gpu_attention(gpu_, args); }
+  void launch(const AttentionBackwardArgs& args) { gpu_attention_backward(gpu_, args); }
+  void launch(const auto& args) { cuda::run(gpu_.queue, args); }
 
- private:
   [[nodiscard]] at::Tensor operand(const Matrix& matrix, bool transposed) const {
     const at::Tensor view = aten::view_of(matrix, gpu_.device);
     return transposed ? view.t() : view;

@@ -1,5 +1,4 @@
-engine_core_sources += files('device_choice.cpp', 'kernel_trial.cpp')
-engine_sources += files('kernel_check.cpp')
+engine_core_sources += files('device_choice.cpp')
 if with_cuda
   engine_sources += files('attention_routes.cpp', 'cuda_device.cpp', 'destinations.cpp', 'gpu_kernels.cpp', 'staging.cpp')
   engine_libtorch_uses += [cuda_kernels_dep, torch_cuda_dep]

@@ -9,7 +9,7 @@
 #include <numeric>
 
 #include "comm/cuda/nccl.hpp"
-#include "engine/cuda/kernel_check.hpp"
+#include "engine/doctor/kernel_check.hpp"
 #include "kernels/cpu/cpu_kernels.hpp"
 #include "support/error.hpp"
 #include "support/machine.hpp"
@@ -84,8 +84,8 @@ bool replays_graphs(Device& device) {
   const std::array<std::uintptr_t, 1> key{};
   for (int round = 0; round < 3; ++round) {
     device.replay(key, [&] {
-      device.kernels().matmul({.out = square(sums), .a = square(ones), .b = square(ones), .accumulate = true});
-      device.kernels().combine({.out = square(sums), .a = square(sums), .b = square(ones)});
+      device.kernels().run(MatmulArgs{.out = square(sums), .a = square(ones), .b = square(ones), .accumulate = true});
+      device.kernels().run(CombineArgs{.out = square(sums), .a = square(sums), .b = square(ones)});
     });
   }
   return sums.are([](std::int64_t i) { return i + (3 * (side + 1)); });

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "comm/session.hpp"
+#include "comm/rendezvous/session.hpp"
 #include "engine/cuda/cuda_device.hpp"
 
 namespace zt {

@@ -5,7 +5,7 @@
 #include <limits>
 #include <map>
 
-#include "comm/channel.hpp"
+#include "comm/rendezvous/channel.hpp"
 #include "engine/doctor/small_job.hpp"
 #include "engine/rank_devices.hpp"
 #include "engine/trainer.hpp"
@@ -34,11 +34,11 @@ struct Outcome {
 std::vector<Change> owned_weights(const RankState& memory, const Parameters& parameters, Device& device) {
   std::vector<Change> found;
   for (const BucketId bucket : memory.stage().layout.buckets.ids()) {
-    for (const Segment& segment : memory.owned(bucket)) {
-      for (const NamedTensor& tensor : parameters[segment.parameter].parts) {
-        const Range shared = overlap(tensor.elements, segment.elements);
+    for (const StateSlice& slice : memory.owned(bucket)) {
+      for (const NamedTensor& tensor : parameters[slice.parameter].parts) {
+        const Range shared = overlap(tensor.elements, slice.elements);
         if (shared.empty()) continue;
-        const Elements weights = segment.most_exact_weights().slice(shared.shifted(-segment.elements.begin));
+        const Elements weights = slice.most_exact_weights().slice(shared.shifted(-slice.elements.begin));
         std::vector<std::byte> stored(weights.bytes());
         device.download(weights.data, stored);
         found.push_back({tensor.name, shared.shifted(-tensor.elements.begin), std::vector<float>(shared.size())});
@@ -57,7 +57,7 @@ Outcome train_from_random_start(const Job& job, Session& session, const RankDevi
   Trainer trainer(job, session.rank(), *devices.device, *devices.communicator, {.observer = observe});
   trainer.memory().load(nullptr, false, job.config.run.seed);
   session.set_activity(RankPhase::connecting);
-  trainer.memory().share_weights(*devices.communicator);
+  trainer.share_weights();
   const auto weights = [&] { return owned_weights(trainer.memory(), job.profile().parameters, *devices.device); };
   Outcome outcome{.changes = weights()};
   while (state.step < job.last_step) {
@@ -175,9 +175,9 @@ std::vector<Finding> compare_updates(const Outcome& outcome, const Expected& exp
 std::string describe(const Job& job, const Device& device) {
   const Config& config = job.config;
   const Mesh& mesh = job.plan.mesh;
-  const std::string stages = fmt::format(", {} stages ({})", mesh.stages, value_text(config, "pipeline.schedule"));
-  return report_line("job", fmt::format("{} x {}: ZeRO-{}{}, {}, compile {}", mesh.world_size(), device.name(),
-                                        config.zero.stage, mesh.stages > 1 ? stages : "",
+  const std::string stages = fmt::format(", {} stages ({})", mesh.stages(), value_text(config, "pipeline.schedule"));
+  return report_line("job", fmt::format("{} x {}: {}{}, {}, compile {}", mesh.world_size(), device.name(),
+                                        describe_zero(config), mesh.stages() > 1 ? stages : "",
                                         name_of(config.precision.dtype), value_text(config, "compile.mode"))) +
          report_line("shrunken",
                      fmt::format("{} with {} parameters; {} of {} {}rows x {} tokens", job.model.type,

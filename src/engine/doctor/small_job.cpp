@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/ops/all.hpp"
 #include "models/models.hpp"
 #include "plan/verify/verify.hpp"
 #include "support/random.hpp"
@@ -56,8 +57,8 @@ class MadeUpRows final : public Dataset {
 bool has_sliding_window(const Job& job) {
   return std::ranges::any_of(job.model.units, [&](const Unit& unit) {
     return std::ranges::any_of(unit.graph.nodes, [&](const Node& node) {
-      const std::optional<AttentionProblem> problem = attention_problem(node, unit.graph.values, job.compiled.options);
-      return problem && problem->slides();
+      const auto* attention = node.op.as<op::Attention>();
+      return attention != nullptr && attention->problem({{node, unit.graph.values}, job.compiled.options}).slides();
     });
   });
 }
@@ -86,7 +87,7 @@ void make_updates_follow_gradients(Config& config) {
 void compile_and_plan(Job& job, const std::optional<GpuTarget>& gpu) {
   job.compiled = compile(job.model, compile_options(job.config, gpu, job.data.examples_per_row()));
   job.plan = make_plan(job.config, job.profile(), world_size_of(job.config));
-  verify(job.plan, job.profile());
+  verify(job.plan, job.compiled);
 }
 
 }  // namespace

@@ -3,89 +3,87 @@
 #include <algorithm>
 #include <numeric>
 
+#include "engine/executor.hpp"
 #include "engine/runners/runners.hpp"
+#include "models/models.hpp"
 
 namespace zt {
 namespace {
 
-constexpr std::int64_t chunk_elements = std::int64_t{1} << 20U;
+/// How far a text may grow before it is planned, and the weights are loaded, again.
+constexpr std::int64_t room_to_grow = 512;
 
-/// The most that one unit's evaluation writes to a region.
-std::int64_t bytes_for(Region region, std::span<const UnitProfile> units) {
-  std::int64_t bytes = alignment_bytes;
-  for (const UnitProfile& unit : units) bytes = std::max(bytes, unit.phases[Phase::evaluate].written_bytes[region]);
-  return bytes;
+class OneRow final : public Dataset {
+ public:
+  explicit OneRow(std::span<const std::int32_t> tokens) : tokens_(tokens) {}
+
+  [[nodiscard]] const DataSummary& summary() const override { return summary_; }
+  [[nodiscard]] std::int64_t label_count(std::int64_t /*sample*/) const override { return 0; }
+  void read(std::int64_t /*sample*/, const Row& row) const override {
+    std::ranges::copy(tokens_, row.tokens.begin());
+    std::iota(row.positions.begin(), row.positions.end(), 0);
+  }
+
+ private:
+  DataSummary summary_{.samples = 1};
+  std::span<const std::int32_t> tokens_;
+};
+
+Config config_for(std::int64_t length, DType dtype) {
+  Config config;
+  config.data.sequence_length = length;
+  config.batch = {.global_size = 1, .micro_size = 1, .accumulation_steps = 1};
+  config.precision.dtype = dtype;
+  return config;
 }
 
 }  // namespace
 
-ForwardPass::ForwardPass(const Model& model, const TensorSource& weights, DType dtype, Device& device)
-    : model_(model), dtype_(dtype), device_(device), for_one_token_(compiled_for(1)) {
-  for (const Parameter& parameter : for_one_token_.profile.parameters) load(parameter, weights);
+struct ForwardPass::Evaluation {
+  Evaluation(const Model& model, std::int64_t length, DType dtype, Device& device)
+      : config(config_for(length, dtype)),
+        compiled(compile(model, compile_options(config, std::nullopt, 1))),
+        plan(make_evaluation_plan(config, compiled.profile, 1)),
+        memory(plan, compiled.profile.parameters, 0, device),
+        batches(config, 1, 0, device),
+        runner(make_unit_runner(compiled, device)),
+        executor({plan, compiled.profile, memory, batches, *runner, device}) {}
+
+  Config config;
+  CompiledModel compiled;
+  Plan plan;
+  RankState memory;
+  Batches batches;
+  std::unique_ptr<UnitRunner> runner;
+  Executor executor;
+};
+
+ForwardPass::ForwardPass(Model model, const TensorSource& weights, DType dtype, Device& device)
+    : model_(std::move(model)),
+      weights_(weights),
+      dtype_(dtype),
+      device_(device),
+      logits_(device.allocate(model_.vocab_size * size_of(DType::f32))) {
+  for (Parameter& parameter : model_.parameters) parameter.trainable = false;
 }
 
-CompiledModel ForwardPass::compiled_for(std::int64_t tokens) const {
-  return compile(model_, {.sequence_length = tokens, .dtype = dtype_, .logits = true});
-}
-
-void ForwardPass::load(const Parameter& parameter, const TensorSource& weights) {
-  memory_.push_back(device_.allocate(parameter.elements() * size_of(dtype_)));
-  const Elements whole{memory_.back().get(), dtype_, parameter.elements()};
-  parameters_.push_back({.weights = whole.data});
-  std::vector<std::byte> chunk;
-  for (const NamedTensor& part : parameter.parts) {
-    for (std::int64_t done = 0; done < part.elements.size(); done += chunk_elements) {
-      const Range range{done, std::min(done + chunk_elements, part.elements.size())};
-      chunk.resize(range.size() * size_of(dtype_));
-      weights.read(part.name, StateKind::weights, range, {chunk.data(), dtype_, range.size()});
-      device_.upload(chunk, whole.slice(range.shifted(part.elements.begin)).data);
-    }
-  }
-}
+ForwardPass::~ForwardPass() = default;
 
 std::vector<float> ForwardPass::next_logits(std::span<const std::int32_t> tokens) {
-  // Compiling takes far less time than a pass, so each length gets its own shapes and nothing is padded.
   const std::int64_t length = std::ssize(tokens);
-  const CompiledModel body = compiled_for(length);
-  const std::span<const UnitProfile> before_head(body.profile.units.data(), body.profile.units.size() - 1);
-  const std::span<const UnitProfile> head(&for_one_token_.profile.units.back(), 1);
-
-  // The tokens, and then their positions.
-  std::vector<std::int32_t> batch(tokens.begin(), tokens.end());
-  batch.resize(2 * length);
-  std::iota(batch.begin() + length, batch.end(), 0);
-  const auto batch_memory = device_.allocate(std::ssize(batch) * size_of(DType::i32));
-  device_.upload(std::as_bytes(std::span(batch)), batch_memory.get());
-  const auto* ids = reinterpret_cast<const std::int32_t*>(batch_memory.get());
-
-  auto input = device_.allocate(bytes_for(Region::output, before_head));
-  auto output = device_.allocate(bytes_for(Region::output, before_head));
-  const auto logits = device_.allocate(bytes_for(Region::output, head));
-  const auto scratch =
-      device_.allocate(std::max(bytes_for(Region::scratch, before_head), bytes_for(Region::scratch, head)));
-  UnitCall call{
-      .phase = Phase::evaluate, .batch = {.tokens = ids, .positions = ids + length}, .parameters = parameters_};
-  call.regions[Region::scratch] = scratch.get();
-  const auto run = [&](UnitRunner& runner, std::int64_t unit, std::byte* from, std::byte* into) {
-    call.unit = UnitId(unit);
-    call.regions[Region::input] = from;
-    call.regions[Region::output] = into;
-    runner.run(call);
-  };
-  const auto body_runner = make_unit_runner(body, device_);
-  for (std::int64_t unit = 0; unit < std::ssize(before_head); ++unit) {
-    run(*body_runner, unit, input.get(), output.get());
-    std::swap(input, output);
+  if (!evaluation_ || evaluation_->config.data.sequence_length < length) {
+    evaluation_.reset();
+    evaluation_ = std::make_unique<Evaluation>(model_, length + room_to_grow, dtype_, device_);
+    evaluation_->memory.load(&weights_, false, 0);
   }
-  std::byte* const last_token = input.get() + ((length - 1) * model_.hidden_size * size_of(dtype_));
-  const auto head_runner = make_unit_runner(for_one_token_, device_);
-  run(*head_runner, std::ssize(before_head), last_token, logits.get());
-
-  std::vector<std::byte> stored(model_.vocab_size * size_of(dtype_));
-  device_.download(logits.get(), stored);
-  std::vector<float> result(model_.vocab_size);
-  convert_on_host(stored.data(), dtype_, {result.data(), DType::f32, model_.vocab_size});
-  return result;
+  Batches& batches = evaluation_->batches;
+  batches.upload(batches.read(OneRow(tokens), 0, 0), 1);
+  std::vector<float> logits(model_.vocab_size);
+  const StepActions actions{
+      .agree = [&] { device_.download(logits_.get(), std::as_writable_bytes(std::span(logits))); },
+      .sampling = {length, as_row({logits_.get(), DType::f32, model_.vocab_size})}};
+  evaluation_->executor.run(evaluation_->memory.stage().evaluate, actions, {});
+  return logits;
 }
 
 }  // namespace zt

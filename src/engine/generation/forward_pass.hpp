@@ -7,30 +7,29 @@
 
 #include "checkpoint/tensor_source.hpp"
 #include "engine/device.hpp"
-#include "engine/unit_runner.hpp"
-#include "graph/compile.hpp"
+#include "graph/model.hpp"
 
 namespace zt {
 
-/// A whole model on one device, run by the unit runner that training uses. It keeps no keys and values between calls.
+/// A whole model on one device, run by the evaluation program. It keeps no keys and values between calls.
 class ForwardPass {
  public:
-  /// Keeps references to `model` and `device`.
-  ForwardPass(const Model& model, const TensorSource& weights, DType dtype, Device& device);
+  /// Keeps references to `weights` and `device`.
+  ForwardPass(Model model, const TensorSource& weights, DType dtype, Device& device);
+  ~ForwardPass();
 
   /// The logits of the token that follows `tokens`.
   std::vector<float> next_logits(std::span<const std::int32_t> tokens);
 
  private:
-  [[nodiscard]] CompiledModel compiled_for(std::int64_t tokens) const;
-  void load(const Parameter& parameter, const TensorSource& weights);
+  struct Evaluation;
 
-  const Model& model_;
+  Model model_;
+  const TensorSource& weights_;
   DType dtype_;
   Device& device_;
-  CompiledModel for_one_token_;  ///< Its head runs on the last token alone.
-  std::vector<std::shared_ptr<std::byte>> memory_;
-  std::vector<ParameterMemory> parameters_;
+  std::shared_ptr<std::byte> logits_;
+  std::unique_ptr<Evaluation> evaluation_;  ///< For rows up to some length; a longer text gets a new one.
 };
 
 }  // namespace zt

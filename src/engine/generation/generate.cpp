@@ -77,7 +77,7 @@ std::unique_ptr<Device> open_device(DeviceChoice choice) {
 std::string generate(const GenerationRequest& request, const std::function<void(const std::string&)>& on_token) {
   const fs::path folder = find_folder(request.model);
   const Model model = describe_model(folder);
-  const ModelFolder weights(folder);
+  const ModelFolder weights(folder, model.files);
   Problems problems;
   for (const std::string& notice : weights.check(model.parameters, {}, problems)) log_notice(notice);
   problems.raise_if_any();

@@ -7,7 +7,7 @@
 #include <map>
 #include <utility>
 
-#include "engine/runners/aten_ops.hpp"
+#include "engine/ops/all.hpp"
 #include "engine/runners/runners.hpp"
 #include "support/error.hpp"
 
@@ -41,82 +41,12 @@ class Delivery final : public torch::autograd::PostAccumulateGradHook {
   Leaf& leaf_;
 };
 
-/// Applies the ATen definition of one node.
-struct Definitions {
-  const UnitCall& call;
-  const CompileOptions& options;
-  DeviceAddress device;
-  const at::Tensor& rotary_table;
-  std::vector<at::Tensor> in;
-  const Table<ValueId, ValueInfo>& values;
-  const Node& node;
-
-  using Results = std::vector<at::Tensor>;
-
-  [[nodiscard]] at::Tensor per_token(const std::int32_t* data) const {
-    return aten::view_of(data, at::kInt, options.tokens(), device);
-  }
-
-  [[nodiscard]] aten::Mask mask_of(const op::Mask& mask) const {
-    if (call.phase == Phase::evaluate || mask.probability == 0) return {};
-    return {mask.probability, mask.site, aten::view_of(call.batch.row_keys, at::kLong, options.rows, device)};
-  }
-
-  Results operator()(const op::Embedding& lookup) const {
-    const at::Tensor indices = per_token(lookup.by_position ? call.batch.positions : call.batch.tokens);
-    return {aten::embedding(in[0], indices, lookup.padding_index)};
-  }
-
-  Results operator()(const op::Product& product) const {
-    const at::Tensor a = product.scale == 1 ? in[0] : in[0].mul(product.scale);
-    return {aten::product(a, product.transpose_b ? in[1].t() : in[1], in[2])};
-  }
-
-  Results operator()(const op::Norm& norm) const { return {aten::norm(kind_of(norm), in[0], in[1], in[2], norm.eps)}; }
-
-  Results operator()(const op::Rotary& /*unused*/) const {
-    return {aten::rotary(in[0], per_token(call.batch.positions), rotary_table)};
-  }
-
-  Results operator()(const op::Attention& attention) const {
-    const aten::AttentionShape shape{attention.head_dim, options.sequence_length, attention.window, attention.scale};
-    return {aten::attention(in[0], in[1], in[2], per_token(call.batch.positions), shape, mask_of(attention.mask))};
-  }
-
-  Results operator()(const op::Activate& activate) const {
-    const at::Tensor activated = aten::activate(activation_of(activate), in[0]);
-    return {in[1].defined() ? activated.mul(in[1]) : activated};
-  }
-
-  Results operator()(const op::Dropout& dropout) const { return {aten::dropout(in[0], mask_of(dropout.mask))}; }
-
-  Results operator()(const op::Add& /*unused*/) const { return {in[0].add(in[1])}; }
-
-  Results operator()(const op::Split& /*unused*/) const {
-    std::vector<std::int64_t> columns;
-    columns.reserve(node.outputs.size());
-    for (const ValueId part : node.outputs) columns.push_back(values[part].columns);
-    return in[0].split_with_sizes(columns, 1);
-  }
-
-  Results operator()(const op::CrossEntropy& /*unused*/) const {
-    return {aten::cross_entropy(in[0], per_token(call.batch.labels))};
-  }
-
-  template <class Other>
-  Results operator()(const Other& /*unused*/) const {
-    expect(false, "a model uses only ops that have an ATen definition");
-    return {};
-  }
-};
-
 class EagerRunner final : public UnitRunner {
  public:
   EagerRunner(const CompiledModel& model, Device& device)
       : model_(model),
         device_(device.address()),
-        rotary_memory_(model, device),
-        rotary_table_(aten::view_of(rotary_memory_.matrix, device_)),
+        rotary_table_(model, device),
         leaves_(model.profile.parameters.size()) {}
 
   void run(const UnitCall& call) override {
@@ -198,18 +128,16 @@ class EagerRunner final : public UnitRunner {
     for (const Node& node : graph.nodes) {
       for (const ValueId input : node.inputs) ++readers_left[input];
     }
-    constexpr std::size_t most_inputs = 3;
     std::vector<at::Tensor> results;
     for (const Node& node : graph.nodes) {
-      Definitions definitions{call, model_.options, device_, rotary_table_, {}, graph.values, node};
+      EagerNode eager{{node, graph.values}, call, model_.options, device_, rotary_table_.matrix};
       for (const ValueId input : node.inputs) {
-        definitions.in.push_back(input ? tensors[input] : at::Tensor());
+        eager.inputs.push_back(input ? tensors[input] : at::Tensor());
         if (input && --readers_left[input] == 0) tensors[input].reset();
       }
-      definitions.in.resize(std::max(most_inputs, node.inputs.size()));
-      results = std::visit(definitions, node.op);
-      for (std::size_t slot = 0; slot < results.size(); ++slot) {
-        if (node.output(slot)) tensors[node.output(slot)] = results[slot];
+      results = visit_model_op<Tensors>(node.op, [&](const auto& op) { return define(op, eager); });
+      for (std::size_t slot = 0; slot < std::min(results.size(), node.outputs.size()); ++slot) {
+        tensors[node.outputs[slot]] = results[slot];
       }
     }
     return graph.output ? tensors[graph.output] : results.front();
@@ -238,8 +166,7 @@ class EagerRunner final : public UnitRunner {
 
   const CompiledModel& model_;
   DeviceAddress device_;
-  RotaryTable rotary_memory_;
-  at::Tensor rotary_table_;
+  RotaryTable rotary_table_;
   Table<ParamId, Leaf> leaves_;  ///< Never resized: the hooks refer to its entries.
   std::map<std::pair<UnitId, int>, Trace> traces_;
 };

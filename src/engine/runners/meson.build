@@ -1,1 +1,1 @@
-engine_sources += files('aten_ops.cpp', 'compiled_runner.cpp', 'eager_runner.cpp', 'runners.cpp')
+engine_sources += files('compiled_runner.cpp', 'eager_runner.cpp', 'runners.cpp')

@@ -16,22 +16,4 @@ RotaryTable::RotaryTable(const CompiledModel& model, Device& device) {
   matrix = {memory.get(), DType::f32, positions, head_dim, head_dim};
 }
 
-Activation activation_of(const op::Activate& activate) {
-  switch (activate.function) {
-    case op::Activate::Function::silu:
-      return Activation::silu;
-    case op::Activate::Function::gelu:
-      return Activation::gelu;
-    case op::Activate::Function::gelu_tanh:
-      return Activation::gelu_tanh;
-    case op::Activate::Function::relu:
-      return Activation::relu;
-    case op::Activate::Function::identity:
-      break;
-  }
-  return Activation::identity;
-}
-
-NormKind kind_of(const op::Norm& norm) { return norm.centered ? NormKind::layer : NormKind::rms; }
-
 }  // namespace zt

@@ -23,8 +23,4 @@ struct RotaryTable {
   Matrix matrix;
 };
 
-/// The kernels' names for the graph's choices.
-Activation activation_of(const op::Activate& activate);
-NormKind kind_of(const op::Norm& norm);
-
 }  // namespace zt

@@ -17,11 +17,15 @@ simd_arguments = [
   # Or else each of a tile's loops keeps the sums in other registers, and moves them in every round.
   cxx.get_supported_arguments('-fira-region=one'),
 ]
+simd_sources = files('simd/panels.cpp', 'simd/simd.cpp')
+foreach name : kernel_names
+  simd_sources += files('simd' / name + '.cpp')
+endforeach
 simd_libraries = []
 foreach name, arguments : instruction_sets
   simd_libraries += static_library(
     'cpu_kernels_' + name,
-    files('simd/attention.cpp', 'simd/elementwise.cpp', 'simd/matmul.cpp', 'simd/panels.cpp', 'simd/reductions.cpp'),
+    simd_sources,
     cpp_args: [arguments, simd_arguments, '-DZT_SIMD=' + name],
     dependencies: cpu_kernels_uses,
   )

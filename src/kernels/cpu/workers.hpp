@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "kernels/cpu/cpu_kernels.hpp"
+#include "kernels/cpu/services.hpp"
 #include "support/numbers.hpp"
 
 namespace zt {

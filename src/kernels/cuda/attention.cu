@@ -1,11 +1,13 @@
-// Attention in tiles of 64 queries by 64 keys, with our dropout masks. No score is kept beyond its tile: the forward
-// updates a running softmax, and the backward computes the probabilities again from the log-sum-exp.
+// Attention in tiles of 64 queries by 64 keys, for any shape, alignment and mask, without tensor cores. No score is
+// kept beyond its tile: the forward updates a running softmax, and the backward computes the probabilities again from
+// the log-sum-exp.
 //
 // A block writes one tile: 64 tokens (blockIdx.x) of one head (y), and 64 of that head's features (z).
 
 #include <cfloat>
 
 #include "kernels/cuda/threads.cuh"
+#include "kernels/ops/attention.hpp"
 #include "support/random.hpp"
 
 namespace zt::cuda {
@@ -318,11 +320,13 @@ Grid tiles_of(const Matrix& matrix, std::int64_t head_dim) {
 
 }  // namespace
 
-void blockwise_attention(const Queue& queue, const AttentionArgs& args) {
+template <>
+void run(const Queue& queue, const AttentionArgs& args) {
   launch(queue, tiles_of(args.query, args.head_dim), attend, problem_of(args));
 }
 
-void blockwise_attention_backward(const Queue& queue, const AttentionBackwardArgs& args) {
+template <>
+void run(const Queue& queue, const AttentionBackwardArgs& args) {
   const Problem problem = problem_of(args.forward);
   launch(queue, tiles_of(problem.query, problem.head_dim), query_gradients, problem, args.out_gradient,
          args.query_gradient);

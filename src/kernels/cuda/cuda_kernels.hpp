@@ -1,11 +1,11 @@
 #pragma once
 
-// The CUDA kernels. Each function does what the method of Kernels with its name does, by queueing work on a stream.
+// The CUDA kernels. Each queues work on a stream.
 // None allocates, waits or uses atomics, so all can be captured in a graph and give the same bits in every run.
 
 #include <cstdint>
 
-#include "kernels/kernels.hpp"
+#include "kernels/operands.hpp"
 
 struct CUstream_st;
 
@@ -26,24 +26,8 @@ void require_success(int status, const char* action);
 /// Throws a RunError unless the workspace holds at least one row of partial sums.
 void require_workspace(std::int64_t rows_that_fit);
 
-void combine(const Queue& queue, const CombineArgs& args);
-void column_sum(const Queue& queue, const ColumnSumArgs& args);
-void embedding(const Queue& queue, const EmbeddingArgs& args);
-void embedding_backward(const Queue& queue, const EmbeddingArgs& args);
-void norm(const Queue& queue, const NormArgs& args);
-void norm_backward(const Queue& queue, const NormBackwardArgs& args);
-void rotary(const Queue& queue, const RotaryArgs& args);
-void activation(const Queue& queue, const ActivationArgs& args);
-void activation_backward(const Queue& queue, const ActivationBackwardArgs& args);
-void dropout(const Queue& queue, const DropoutArgs& args);
-void cross_entropy(const Queue& queue, const CrossEntropyArgs& args);
-void add_squares(const Queue& queue, Elements values, double* total);
-void adamw(const Queue& queue, const UpdateArgs& args);
-void sgd(const Queue& queue, const UpdateArgs& args);
-void zero(const Queue& queue, Elements values);
-
-/// These take any shape, alignment and mask, but do not use tensor cores.
-void blockwise_attention(const Queue& queue, const AttentionArgs& args);
-void blockwise_attention_backward(const Queue& queue, const AttentionBackwardArgs& args);
+/// A kernel. The file with its op's name specialises this. Products have none, since they go to cuBLAS.
+template <class Args>
+void run(const Queue& queue, const Args& args);
 
 }  // namespace zt::cuda

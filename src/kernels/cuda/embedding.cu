@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/threads.cuh"
+#include "kernels/ops/embedding.hpp"
 
 namespace zt::cuda {
 namespace {
@@ -38,7 +39,7 @@ ZT_KERNEL link_tokens(const std::int32_t* indices, int tokens, Chains chains) {
 }
 
 /// The first token of each chain adds up all of it.
-struct AddChains : EmbeddingArgs {
+struct AddChains : EmbeddingBackwardArgs {
   Chains chains;
 
   __device__ void operator()(Place place) const {
@@ -60,21 +61,23 @@ struct Clear {
 
 }  // namespace
 
-void embedding(const Queue& queue, const EmbeddingArgs& args) {
+template <>
+void run(const Queue& queue, const EmbeddingArgs& args) {
   for_each_pack(queue, args.rows.rows, args.rows.columns, LookUp{args});
 }
 
-void embedding_backward(const Queue& queue, const EmbeddingArgs& args) {
+template <>
+void run(const Queue& queue, const EmbeddingBackwardArgs& args) {
   if (!args.accumulate) for_each_pack(queue, args.table.rows, args.table.columns, Clear{args.table});
   const std::int64_t part_tokens = std::min(most_linked_tokens, queue.workspace.count / 2);
   auto* const links = static_cast<std::int32_t*>(queue.workspace.data);
   const Chains chains{links, links + part_tokens};
   for (std::int64_t first = 0; first < args.rows.rows; first += part_tokens) {
     const std::int64_t tokens = std::min(part_tokens, args.rows.rows - first);
-    EmbeddingArgs part = args;
+    EmbeddingBackwardArgs part = args;
     part.rows = args.rows.block({first, first + tokens}, {0, args.rows.columns});
     part.indices += first;
-    zero(queue, {chains.has_previous, DType::i32, tokens});
+    clear(queue, {chains.has_previous, DType::i32, tokens});
     launch(queue, {ceil_div(tokens, block_warps)}, link_tokens, part.indices, static_cast<int>(tokens), chains);
     for_each_pack(queue, tokens, args.rows.columns, AddChains{part, chains});
   }

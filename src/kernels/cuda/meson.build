@@ -1,3 +1,9 @@
+cuda_kernel_sources = []
+foreach name : kernel_names
+  if name != 'product'
+    cuda_kernel_sources += files(name + '.cu')
+  endif
+endforeach
 if not with_cuda
   subdir_done()
 endif
@@ -33,7 +39,7 @@ cuda_kernels_dep = declare_dependency(
   link_with: static_library(
     'cuda-kernels',
     'status.cpp',
-    compile_cuda.process('attention.cu', 'elementwise.cu', 'embedding.cu', 'norm.cu', 'reductions.cu'),
+    compile_cuda.process(cuda_kernel_sources),
     dependencies: [support_dep, cudart_dep],
   ),
   dependencies: [support_dep, cudart_dep],

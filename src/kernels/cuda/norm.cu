@@ -5,6 +5,8 @@
 #include <algorithm>
 
 #include "kernels/cuda/threads.cuh"
+#include "kernels/ops/column_sum.hpp"
+#include "kernels/ops/norm.hpp"
 
 namespace zt::cuda {
 namespace {
@@ -219,13 +221,15 @@ normalise_backward(const __grid_constant__ NormBackwardArgs args, const __grid_c
 
 }  // namespace
 
-void norm(const Queue& queue, const NormArgs& args) {
+template <>
+void run(const Queue& queue, const NormArgs& args) {
   const Runs runs = runs_of(args.in, args.weight);
   launch(queue, {.x = ceil_div(runs.count, runs.in_block()), .threads = runs.threads()},
          runs.wide() ? normalise<true> : normalise<false>, args, args.residual ? args.sum : args.in, runs);
 }
 
-void norm_backward(const Queue& queue, const NormBackwardArgs& args) {
+template <>
+void run(const Queue& queue, const NormBackwardArgs& args) {
   const Runs runs = runs_of(args.in, args.weight);
   const std::int64_t stride = round_up(runs.width, pack_size);
   const std::int64_t gradients = (args.weight_gradient ? 1 : 0) + (args.bias_gradient ? 1 : 0);
@@ -249,8 +253,8 @@ void norm_backward(const Queue& queue, const NormBackwardArgs& args) {
   const PartialSums sums{take_rows_for(args.weight_gradient), take_rows_for(args.bias_gradient)};
   launch(queue, {.x = blocks, .threads = runs.threads()},
          runs.wide() ? normalise_backward<true> : normalise_backward<false>, args, runs, sums);
-  if (sums.weight) column_sum(rest, {args.weight_gradient, sums.weight, args.accumulate});
-  if (sums.bias) column_sum(rest, {args.bias_gradient, sums.bias, args.accumulate});
+  if (sums.weight) run(rest, ColumnSumArgs{args.weight_gradient, sums.weight, args.accumulate});
+  if (sums.bias) run(rest, ColumnSumArgs{args.bias_gradient, sums.bias, args.accumulate});
 }
 
 }  // namespace zt::cuda

@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "kernels/kernels.hpp"
+#include "kernels/operands.hpp"
 #include "support/half.hpp"
 
 namespace zt::cuda {

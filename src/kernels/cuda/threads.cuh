@@ -46,6 +46,11 @@ void launch(const Queue& queue, Grid grid, void (*kernel)(Parameters...), const 
   require_success(cudaLaunchKernelEx(&config, kernel, values...), "launch a kernel");
 }
 
+inline void clear(const Queue& queue, Elements values) {
+  if (values.count == 0) return;
+  require_success(cudaMemsetAsync(values.data, 0, values.bytes(), queue.stream), "clear memory");
+}
+
 __device__ __forceinline__ int thread_in_block() { return static_cast<int>(threadIdx.x); }
 
 __device__ __forceinline__ std::int64_t thread_in_grid() {
@@ -104,7 +109,8 @@ ZT_KERNEL pack_kernel(std::int64_t rows, std::int64_t columns, const __grid_cons
   if (row < rows) body(place_at(row, (thread_in_grid() - (row * packs_in_row)) * pack_size, columns));
 }
 
-/// Calls body(place) for each pack of a rows x columns matrix, each in a thread of its own.
+/// Calls body(place) for each pack of a rows x columns matrix, each in a thread of its own. A body that loads
+/// all its inputs before it stores may work in place.
 template <class Body>
 void for_each_pack(const Queue& queue, std::int64_t rows, std::int64_t columns, const Body& body) {
   launch(queue, {ceil_div(rows * ceil_div(columns, pack_size), block_threads)}, pack_kernel<Body>, rows, columns, body);

@@ -21,7 +21,7 @@ void check_group(const Site& site, const Plan& plan, const Layout& layout, Group
   end = 0;
   for (const BucketId bucket_id : group.buckets) {
     const Bucket& bucket = layout.buckets[bucket_id];
-    site.require(bucket.group == id && std::ssize(bucket.bounds) == plan.mesh.replicas + 1 &&
+    site.require(bucket.group == id && std::ssize(bucket.bounds) == plan.mesh.size(group.sharding.state) + 1 &&
                      std::ranges::is_sorted(bucket.bounds) && bucket.whole().begin == end,
                  Rule::layout, "a group's buckets, or a bucket's parts, leave a gap or overlap");
     end = bucket.whole().end;
@@ -29,24 +29,48 @@ void check_group(const Site& site, const Plan& plan, const Layout& layout, Group
   site.require(end == group.elements, Rule::layout, "a group's buckets do not cover it");
 }
 
-/// No two pieces of a replica's lasting state may share memory, but for fp32 weights, which are their own master.
-void check_shards(const Site& site, const StagePlan& stage, int replica) {
+void check_sharding(const Site& site, const Mesh& mesh, const StagePlan& stage, const Group& group) {
+  const auto& [state, gradients, weights] = group.sharding;
+  site.require(
+      !(state - mesh.spanned(data_axes)) && (!gradients || gradients == state) && (!weights || weights == state),
+      Rule::layout, "weights, gradients and state are not cut along the same data-parallel axes");
+  const auto holds = [&](BufferId id, bool cut) {
+    if (!id) return false;
+    const Buffer& buffer = stage.buffers[id];
+    return cut ? buffer.lifetime == Lifetime::sharded && buffer.cut_by == group.sharding.state &&
+                     std::ssize(buffer.elements_by_owner) == mesh.size(buffer.cut_by)
+               : buffer.lifetime == Lifetime::resident;
+  };
+  const Residents& residents = group.residents;
+  const bool has_state = holds(residents.gradients, static_cast<bool>(gradients)) &&
+                         (site.model->dtype == DType::f32 || holds(residents.master, true)) &&
+                         std::ranges::all_of(residents.optimizer, [&](BufferId id) { return holds(id, true); });
+  site.require(holds(residents.weights, static_cast<bool>(weights)) && (!group.trainable || has_state), Rule::layout,
+               "a group lacks a buffer for its weights, its gradients or its state that is cut as they are");
+}
+
+/// No two pieces of a rank's lasting state may share memory.
+void check_shards(const Site& site, const Mesh& mesh, const StagePlan& stage) {
+  struct Slice {
+    BufferId buffer;
+    Range elements;
+  };
   std::vector<Slice> slices;
-  for (const BucketId bucket : stage.layout.buckets.ids()) {
-    const Shard shard = shard_of(stage, bucket, replica);
-    const bool trainable = stage.layout.groups[stage.layout.buckets[bucket].group].trainable;
-    site.require(shard.weights.buffer && (!trainable || (shard.master.buffer && shard.gradient.buffer)), Rule::layout,
-                 "a bucket lacks weights, master weights or a gradient");
-    const Slice master = shard.master.buffer == shard.weights.buffer ? Slice{} : shard.master;
-    for (const Slice& slice : {shard.weights, master, shard.gradient, shard.first_moment, shard.second_moment}) {
-      if (!slice.buffer) continue;
-      const Buffer& buffer = stage.buffers[slice.buffer];
-      site.require(buffer.lifetime != Lifetime::transient && slice.elements.begin >= 0 &&
-                       slice.elements.end <= buffer.elements_on(replica) &&
-                       slice.elements.size() == stage.layout.owned(bucket, replica).size(),
-                   Rule::layout, "a shard does not fit its buffer");
-      if (!slice.elements.empty()) slices.push_back(slice);
-    }
+  for (const Bucket& bucket : stage.layout.buckets) {
+    const Group& group = stage.layout.groups[bucket.group];
+    const int owner = mesh.index_in(group.sharding.state, site.rank);
+    const auto add = [&](BufferId id) {
+      if (!id) return;
+      const Buffer& buffer = stage.buffers[id];
+      const Range range = buffer.lifetime == Lifetime::sharded
+                              ? Range{0, bucket.part(owner).size()}.shifted(bucket.shard_offsets.at(owner))
+                              : bucket.whole();
+      site.require(range.begin >= 0 && range.end <= buffer.elements_on(mesh, site.rank), Rule::layout,
+                   "a shard does not fit its buffer");
+      if (!range.empty()) slices.push_back({id, range});
+    };
+    for (const BufferId id : {group.residents.weights, group.residents.gradients, group.residents.master}) add(id);
+    for (const BufferId id : group.residents.optimizer) add(id);
   }
   std::ranges::sort(slices, {}, [](const Slice& slice) { return std::pair(slice.buffer.value, slice.elements.begin); });
   for (std::size_t i = 1; i < slices.size(); ++i) {
@@ -68,7 +92,7 @@ void check_twins(const Site& site, const Plan& plan, const std::vector<Holder>& 
     site.require(!group.shared, Rule::layout, "a group is marked as shared, and one stage holds it");
     return;
   }
-  site.require(holders.size() == 2 && holders[0].stage == 0 && holders[1].stage == plan.mesh.stages - 1, Rule::layout,
+  site.require(holders.size() == 2 && holders[0].stage == 0 && holders[1].stage == plan.mesh.stages() - 1, Rule::layout,
                "a parameter is placed twice, other than on the first and the last stage");
   const Layout& twin_layout = plan.stages.back().layout;
   const Group& twin = twin_layout.groups[holders[1].group];
@@ -78,7 +102,8 @@ void check_twins(const Site& site, const Plan& plan, const std::vector<Holder>& 
   const auto same_place = [](const Placement& a, const Placement& b) {
     return a.parameter == b.parameter && a.elements == b.elements;
   };
-  site.require(group.shared && twin.shared && std::ranges::equal(group.buckets, twin.buckets, same_parts) &&
+  site.require(group.shared && twin.shared && group.sharding == twin.sharding &&
+                   std::ranges::equal(group.buckets, twin.buckets, same_parts) &&
                    std::ranges::equal(group.placements, twin.placements, same_place),
                Rule::layout, "a tied tensor is not shared and sliced alike on both of its stages");
 }
@@ -87,14 +112,17 @@ void check_twins(const Site& site, const Plan& plan, const std::vector<Holder>& 
 
 void check_layouts(const Plan& plan, const ModelProfile& model) {
   const Site first{.model = &model};
-  first.require(std::ssize(plan.stages) == plan.mesh.stages, Rule::layout, "the mesh has another number of stages");
+  first.require(std::ssize(plan.stages) == plan.mesh.stages(), Rule::layout, "the mesh has another number of stages");
   Table<UnitId, int> stages_of_unit(model.units.size());
   Table<ParamId, std::vector<Holder>> holders(model.parameters.size());
-  for (int index = 0; index < plan.mesh.stages; ++index) {
+  for (int index = 0; index < plan.mesh.stages(); ++index) {
     const StagePlan& stage = plan.stages[index];
-    const Site site{.model = &model, .rank = plan.mesh.rank_of(index, 0)};
+    const Site site{.model = &model, .rank = plan.mesh.first_rank_of(index)};
     std::size_t buckets = 0;
+    Axes cutting;
     for (const GroupId group : stage.layout.groups.ids()) {
+      check_sharding(site, plan.mesh, stage, stage.layout.groups[group]);
+      cutting = cutting | stage.layout.groups[group].sharding.state;
       check_group(site, plan, stage.layout, group);
       buckets += stage.layout.groups[group].buckets.size();
       for (const Placement& placement : stage.layout.groups[group].placements) {
@@ -109,9 +137,8 @@ void check_layouts(const Plan& plan, const ModelProfile& model) {
                      "a unit's parameter has no place on the unit's stage");
       }
     }
-    for (int replica = 0; replica < plan.mesh.replicas; ++replica) {
-      check_shards({.model = &model, .rank = plan.mesh.rank_of(index, replica)}, stage, replica);
-    }
+    for (const int rank : plan.mesh.members(cutting, site.rank))
+      check_shards({.model = &model, .rank = rank}, plan.mesh, stage);
   }
   first.require(std::ranges::all_of(stages_of_unit, [](int count) { return count == 1; }), Rule::layout,
                 "a unit is on no stage, or on several");

@@ -12,6 +12,8 @@ namespace {
 /// What the other ranks must agree on about a transfer.
 struct Signature {
   std::size_t kind = 0;
+  Collective::Kind collective = Collective::Kind::all_reduce;
+  Axes axes;
   BucketId bucket;
   std::vector<int> send_peers;
   std::vector<int> receive_peers;
@@ -26,12 +28,8 @@ struct Issued {
 
 std::optional<Signature> signature_of(const Instruction& instruction) {
   Signature signature{.kind = instruction.index()};
-  if (const auto* gather = std::get_if<Gather>(&instruction)) {
-    signature.bucket = gather->bucket;
-  } else if (const auto* reduce = std::get_if<Reduce>(&instruction)) {
-    signature.bucket = reduce->bucket;
-  } else if (const auto* sum = std::get_if<SumShared>(&instruction)) {
-    signature.bucket = sum->bucket;
+  if (const auto* collective = std::get_if<Collective>(&instruction)) {
+    signature = {instruction.index(), collective->kind, collective->axes, collective->bucket};
   } else if (const auto* exchange = std::get_if<Exchange>(&instruction)) {
     for (const Message& send : exchange->sends) signature.send_peers.push_back(send.peer_stage);
     for (const Message& receive : exchange->receives) signature.receive_peers.push_back(receive.peer_stage);
@@ -55,10 +53,10 @@ void check_same_transfers(const std::deque<Issued>& expected, Site replica) {
   const std::deque<Issued> issued = transfers_of(replica);
   for (std::size_t i = 0; i < issued.size(); ++i) {
     issued[i].site.require(i < expected.size() && issued[i].signature == expected[i].signature, Rule::order,
-                           "the stage's first replica issues another transfer at this point");
+                           "the stage's first rank issues another transfer at this point");
   }
   replica.instruction = static_cast<int>(replica.program->instructions.size());
-  replica.require(issued.size() == expected.size(), Rule::order, "the stage's first replica issues more transfers");
+  replica.require(issued.size() == expected.size(), Rule::order, "the stage's first rank issues more transfers");
 }
 
 /// Runs one replica's pipeline. As all replicas issue the same transfers, theirs among themselves never block it.
@@ -89,9 +87,13 @@ class Simulation {
     return !queues_[stage].empty() && std::holds_alternative<Kind>(head(stage));
   }
 
+  [[nodiscard]] bool is_at_shared_sum(int stage) const {
+    return !queues_[stage].empty() && queues_[stage].front().signature.axes.has(Axis::ends);
+  }
+
   bool advance(int stage) {
     if (is_at<Exchange>(stage)) return advance_exchange(stage);
-    if (is_at<SumShared>(stage)) return advance_shared(stage);
+    if (is_at_shared_sum(stage)) return advance_shared(stage);
     if (is_at<Agree>(stage)) return advance_world();
     queues_[stage].pop_front();
     return true;
@@ -115,10 +117,10 @@ class Simulation {
   }
 
   bool advance_shared(int stage) {
-    const int last = plan_.mesh.stages - 1;
+    const int last = plan_.mesh.stages() - 1;
     const Site& site = queues_[stage].front().site;
     site.require(last > 0 && (stage == 0 || stage == last), Rule::order, "only the pipeline's two ends share tensors");
-    if (!is_at<SumShared>(0) || !is_at<SumShared>(last)) return false;
+    if (!is_at_shared_sum(0) || !is_at_shared_sum(last)) return false;
     const auto identity = [&](int end) {
       const Layout& layout = plan_.stages[end].layout;
       const Bucket& bucket = layout.buckets[queues_[end].front().signature.bucket];
@@ -146,13 +148,13 @@ class Simulation {
 
 void check_order(const Plan& plan, const ModelProfile& model, std::span<const Program* const> program_of_rank) {
   std::vector<std::deque<Issued>> queues;
-  for (int stage = 0; stage < plan.mesh.stages; ++stage) {
-    const int first = plan.mesh.rank_of(stage, 0);
-    queues.push_back(transfers_of({&model, program_of_rank[first], first}));
-    for (int replica = 1; replica < plan.mesh.replicas; ++replica) {
-      const int rank = plan.mesh.rank_of(stage, replica);
+  for (int stage = 0; stage < plan.mesh.stages(); ++stage) {
+    const int first = plan.mesh.first_rank_of(stage);
+    queues.push_back(transfers_of({&model, &plan.stages[stage], program_of_rank[first], first}));
+    for (int replica = 1; replica < plan.mesh.data_ranks(); ++replica) {
+      const int rank = first + replica;
       if (program_of_rank[rank] == program_of_rank[first]) continue;
-      check_same_transfers(queues.back(), {&model, program_of_rank[rank], rank});
+      check_same_transfers(queues.back(), {&model, &plan.stages[stage], program_of_rank[rank], rank});
     }
   }
   Simulation(plan, std::move(queues)).run();

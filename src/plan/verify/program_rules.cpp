@@ -15,14 +15,14 @@ using Term = std::pair<UnitId, int>;
 
 /// A bucket's gradient in some buffer.
 struct Gradient {
+  Extent extent = Extent::whole;  ///< How much of it is there.
   std::int64_t offset = 0;
   std::map<ParamId, std::vector<Term>> terms;  ///< A parameter without an entry holds nothing.
-  bool reduced = false;
-  bool summed_with_twin = false;
+  Axes summed;                                 ///< It holds those terms of every rank along these.
 };
 
 struct Content {
-  std::optional<Value> value;
+  std::optional<RegionValue> value;
   std::optional<std::pair<int, std::size_t>> message;  ///< Received and not yet read: its peer and number.
   std::set<BucketId> weights;                          ///< The buckets that are here and current.
   std::map<BucketId, Gradient> gradients;
@@ -34,7 +34,7 @@ struct Place {
   std::vector<BucketId> buckets;
 };
 
-Value value_of(const Compute& compute, Region region) {
+RegionValue value_of(const Compute& compute, Region region) {
   const UnitId next(compute.unit.value + 1);
   if (region == Region::output) return {Region::input, next, compute.micro_batch};
   if (region == Region::output_gradient) return {Region::input_gradient, next, compute.micro_batch};
@@ -43,13 +43,14 @@ Value value_of(const Compute& compute, Region region) {
 
 class Interpreter {
  public:
-  Interpreter(const Plan& plan, const ModelProfile& model, int stage, bool training)
+  Interpreter(const Plan& plan, const ModelProfile& model, int stage, Program StagePlan::* which)
       : plan_(plan),
         model_(model),
         stage_(plan.stages[stage]),
         layout_(stage_.layout),
-        training_(training),
-        site_{&model, training ? &stage_.train : &stage_.evaluate, plan.mesh.rank_of(stage, 0)},
+        training_(which == &StagePlan::train),
+        sharing_(which == &StagePlan::share),
+        site_{&model, &stage_, &(stage_.*which), plan.mesh.first_rank_of(stage)},
         memory_(stage_, site_),
         contents_(stage_.buffers.size()),
         places_(model.parameters.size()),
@@ -58,7 +59,9 @@ class Interpreter {
       for (const Placement& placement : layout_.groups[group].placements) place(group, placement);
     }
     for (const BucketId bucket : layout_.buckets.ids()) {
-      if (const BufferId whole = resident_weights(bucket)) contents_[whole].weights.insert(bucket);
+      const BufferId whole = resident_weights(bucket);
+      // A rank loads only its own part.
+      if (whole && !(sharing_ && group_of(bucket).sharding.state)) contents_[whole].weights.insert(bucket);
     }
   }
 
@@ -67,13 +70,13 @@ class Interpreter {
       std::visit([&](const auto& instruction) { apply(instruction); }, site_.program->instructions[site_.instruction]);
     }
     memory_.finish();
-    site_.require(agreed_, Rule::order, "the ranks never agree on the step");
+    site_.require(agreed_ || sharing_, Rule::order, "the ranks never agree on the step");
     for (const BucketId bucket : layout_.buckets.ids()) {
       site_.require(!training_ || !group_of(bucket).trainable || updated_.contains(bucket), Rule::gradients,
                     "a trainable bucket is never updated");
       const BufferId whole = resident_weights(bucket);
       site_.require(!whole || contents_[whole].weights.contains(bucket), Rule::weights,
-                    "the next step would read weights from before the update");
+                    "the next step would read weights that are not current");
     }
     return std::move(traffic_);
   }
@@ -94,32 +97,49 @@ class Interpreter {
   [[nodiscard]] std::int64_t bytes_in(BufferId buffer) const {
     return all_of(buffer).size() * size_of(stage_.buffers[buffer].dtype);
   }
-  [[nodiscard]] Range range_of(BucketId bucket, const BucketBuffer& data) const {
-    return Range{0, layout_.buckets[bucket].whole().size()}.shifted(data.offset);
+
+  /// A range that stands for a view on every rank: the room for the whole bucket or its largest part, or in a sharded
+  /// buffer the bucket's number.
+  [[nodiscard]] Range range_of(BucketId id, const BucketView& view) const {
+    const Bucket& bucket = layout_.buckets[id];
+    site_.require(view.buffer && view.buffer.value < std::ssize(stage_.buffers), Rule::buffers,
+                  "it lacks a buffer that it needs");
+    if (stage_.buffers[view.buffer].lifetime != Lifetime::transient) {
+      const bool sharded = stage_.buffers[view.buffer].lifetime == Lifetime::sharded;
+      const Residents& own = group_of(id).residents;
+      site_.require((view.buffer == own.weights || view.buffer == own.gradients) &&
+                        sharded == (view.extent == Extent::packed) && (sharded || view.offset == bucket.whole().begin),
+                    Rule::buffers, "it reaches into the lasting state of another bucket");
+      if (sharded) return {id.value, id.value + 1};
+    }
+    std::int64_t size = view.extent == Extent::packed ? 0 : bucket.whole().size();
+    for (std::size_t owner = 1; view.extent == Extent::packed && owner < bucket.bounds.size(); ++owner) {
+      size = std::max(size, bucket.bounds[owner] - bucket.bounds[owner - 1]);
+    }
+    return Range{0, size}.shifted(view.offset);
   }
 
   /// The buffer that holds the bucket's whole group for the whole run, if there is one.
   [[nodiscard]] BufferId resident_weights(BucketId bucket) const {
-    const BufferId buffer = shard_of(stage_, bucket, 0).weights.buffer;
-    return layout_.zero_stage < 3 ? buffer : BufferId();
+    return group_of(bucket).sharding.weights ? BufferId() : group_of(bucket).residents.weights;
   }
 
-  /// A range that stands for every replica's shard of a bucket: in a whole group the bucket, or else its number.
-  [[nodiscard]] Range shard_range(BucketId bucket, bool in_whole_group) const {
-    return in_whole_group ? layout_.buckets[bucket].whole() : Range{bucket.value, bucket.value + 1};
+  [[nodiscard]] BucketView own(BucketId bucket, BufferId buffer, Axes cut) const {
+    return cut ? BucketView{buffer, Extent::packed}
+               : BucketView{buffer, Extent::part, layout_.buckets[bucket].whole().begin};
   }
-  [[nodiscard]] Slice own_weights(BucketId bucket) const {
-    return {shard_of(stage_, bucket, 0).weights.buffer, shard_range(bucket, layout_.zero_stage < 3)};
+  [[nodiscard]] BucketView own_weights(BucketId bucket) const {
+    return own(bucket, group_of(bucket).residents.weights, group_of(bucket).sharding.weights);
   }
-  [[nodiscard]] Slice own_gradient(BucketId bucket) const {
-    return {shard_of(stage_, bucket, 0).gradient.buffer, shard_range(bucket, layout_.zero_stage < 2)};
+  [[nodiscard]] BucketView own_gradient(BucketId bucket) const {
+    return own(bucket, group_of(bucket).residents.gradients, group_of(bucket).sharding.gradients);
   }
 
   [[nodiscard]] bool should_run(UnitId unit, Phase phase) const {
-    return model_.units[unit].phases[phase].runs && (phase != Phase::evaluate) == training_;
+    return !sharing_ && model_.units[unit].phases[phase].runs && (phase != Phase::evaluate) == training_;
   }
 
-  void read_value(BufferId buffer, const Value& wanted) {
+  void read_value(BufferId buffer, const RegionValue& wanted) {
     memory_.read(buffer, all_of(buffer));
     Content& content = contents_[buffer];
     if (const auto message = std::exchange(content.message, std::nullopt)) {
@@ -164,8 +184,7 @@ class Interpreter {
     for (const BucketId bucket : where.buckets) {
       Gradient& gradient = contents_[target.into.buffer].gradients[bucket];
       gradient.offset = layout_.buckets[bucket].whole().begin;
-      site_.require(!gradient.reduced && !gradient.summed_with_twin, Rule::gradients,
-                    "it adds to a gradient that is already reduced");
+      site_.require(!gradient.summed, Rule::sums, "it adds to a gradient that is already reduced");
       add_terms(gradient, target.parameter, {{compute.unit, compute.micro_batch}}, target.overwrite);
     }
   }
@@ -198,67 +217,78 @@ class Interpreter {
     for (const GradientTarget& target : compute.gradients) write_gradient(compute, target);
   }
 
-  void apply(const Gather& gather) {
-    const Slice own = own_weights(gather.bucket);
-    memory_.start(gather.transfer);
-    if (own.buffer != gather.into) memory_.claim(gather.transfer, own.buffer, own.elements, false);
-    memory_.claim(gather.transfer, gather.into, layout_.buckets[gather.bucket].whole(), true);
-    site_.require(stage_.buffers[gather.into].dtype == model_.dtype, Rule::weights, "the buffer has another dtype");
-    std::set<BucketId>& held = contents_[gather.into].weights;
-    site_.require(held.empty() || layout_.buckets[*held.begin()].group == layout_.buckets[gather.bucket].group,
-                  Rule::weights, "the buffer holds another group");
-    held.insert(gather.bucket);
+  void apply(const Collective& collective) {
+    memory_.start(collective.transfer);
+    collective.kind == Collective::Kind::all_gather ? gather(collective) : reduce(collective);
   }
 
-  /// The gradient at `data`, which must be there for each of the bucket's parameters.
-  Gradient& written_gradient(BucketId bucket, const BucketBuffer& data) {
-    auto& held = contents_[data.buffer].gradients;
+  void gather(const Collective& gather) {
+    const auto& [kind, axes, bucket, data, source, transfer] = gather;
+    site_.require(axes == group_of(bucket).sharding.state && source == own_weights(bucket), Rule::weights,
+                  "it does not gather the owners' parts");
+    site_.require(data.extent == Extent::whole && data.offset == layout_.buckets[bucket].whole().begin, Rule::weights,
+                  "the bucket does not arrive in its place");
+    if (source.buffer != data.buffer) memory_.claim(transfer, source.buffer, range_of(bucket, source), false);
+    memory_.claim(transfer, data.buffer, range_of(bucket, data), true);
+    site_.require(stage_.buffers[data.buffer].dtype == model_.dtype, Rule::weights, "the buffer has another dtype");
+    std::set<BucketId>& held = contents_[data.buffer].weights;
+    site_.require(held.empty() || layout_.buckets[*held.begin()].group == layout_.buckets[bucket].group, Rule::weights,
+                  "the buffer holds another group");
+    held.insert(bucket);
+  }
+
+  /// The gradient in a view, which must be there for each of the bucket's parameters.
+  Gradient& read_gradient(BucketId bucket, const BucketView& view) {
+    memory_.read(view.buffer, range_of(bucket, view));
+    auto& held = contents_[view.buffer].gradients;
     // A bucket of nothing but padding is never written.
-    if (members_[bucket].empty()) held[bucket].offset = data.offset;
+    if (members_[bucket].empty()) held.try_emplace(bucket, Gradient{view.extent, view.offset});
     const auto found = held.find(bucket);
-    site_.require(found != held.end() && found->second.offset == data.offset &&
+    const auto covers = [&](Extent extent) {
+      return extent == view.extent || (extent == Extent::whole && view.extent == Extent::part);
+    };
+    site_.require(found != held.end() && found->second.offset == view.offset &&
                       found->second.terms.size() == members_[bucket].size(),
                   Rule::gradients, "the bucket's gradient, or a part of it, is not there");
+    site_.require(covers(found->second.extent), Rule::sums,
+                  "it reads parts of the bucket that only their owners still hold");
     return found->second;
   }
 
-  Gradient take_gradient(BucketId bucket, const BucketBuffer& from) {
-    memory_.read(from.buffer, range_of(bucket, from));
-    Gradient taken = std::move(written_gradient(bucket, from));
-    contents_[from.buffer].gradients.erase(bucket);
-    return taken;
-  }
-
-  void apply(const Narrow& narrow) {
-    Gradient gradient = take_gradient(narrow.bucket, narrow.from);
-    const Range range = range_of(narrow.bucket, narrow.into);
-    memory_.write(narrow.into.buffer, range);
-    for (const auto& [bucket, held] : contents_[narrow.into.buffer].gradients) {
-      site_.require(overlap(range, range_of(bucket, {.offset = held.offset})).empty(), Rule::gradients,
-                    "it overwrites another bucket's gradient");
+  void reduce(const Collective& reduction) {
+    const auto& [kind, axes, bucket, data, source, transfer] = reduction;
+    Gradient& gradient = read_gradient(bucket, data);
+    memory_.claim(transfer, data.buffer, range_of(bucket, data), true);
+    const Axes owners = group_of(bucket).sharding.state;
+    site_.require(!(axes & gradient.summed), Rule::sums, "the bucket is summed over an axis for the second time");
+    if (kind == Collective::Kind::reduce_scatter) {
+      site_.require(axes == owners && data.extent == Extent::whole, Rule::sums,
+                    "it scatters the bucket to ranks that do not own it");
+      gradient.extent = Extent::part;
+    } else {
+      site_.require(data.extent == Extent::whole || !(axes & owners), Rule::sums,
+                    "it sums different parts of the bucket");
+      gradient.extent = data.extent;
     }
-    gradient.offset = narrow.into.offset;
-    contents_[narrow.into.buffer].gradients[narrow.bucket] = std::move(gradient);
+    gradient.summed = gradient.summed | axes;
   }
 
-  void apply(const Reduce& reduce) {
-    memory_.start(reduce.transfer);
-    memory_.read(reduce.data.buffer, range_of(reduce.bucket, reduce.data));
-    memory_.claim(reduce.transfer, reduce.data.buffer, range_of(reduce.bucket, reduce.data), true);
-    Gradient& gradient = written_gradient(reduce.bucket, reduce.data);
-    site_.require(!std::exchange(gradient.reduced, true), Rule::gradients, "the bucket is reduced for the second time");
-  }
-
-  void apply(const Collect& collect) {
-    const Gradient gradient = take_gradient(collect.bucket, collect.from);
-    site_.require(gradient.reduced || plan_.mesh.replicas == 1, Rule::gradients, "the bucket was not reduced");
-    const Slice own = own_gradient(collect.bucket);
-    memory_.write(own.buffer, own.elements);
-    Gradient& shard = contents_[own.buffer].gradients[collect.bucket];
-    site_.require(!shard.summed_with_twin && !agreed_ && (shard.terms.empty() || shard.reduced == gradient.reduced),
-                  Rule::gradients, "the shard is already final, or holds terms that were not reduced");
-    shard.reduced = gradient.reduced;
-    for (const auto& [parameter, terms] : gradient.terms) add_terms(shard, parameter, terms, collect.overwrite);
+  void apply(const Copy& copy) {
+    const auto& [bucket, from, into, adds] = copy;
+    site_.require(!agreed_ && (from.extent == Extent::whole) == (into.extent == Extent::whole), Rule::gradients,
+                  "the step's norm was already taken, or the two sides differ in size");
+    const Gradient taken = std::move(read_gradient(bucket, from));
+    contents_[from.buffer].gradients.erase(bucket);
+    memory_.write(into.buffer, range_of(bucket, into));
+    auto& held = contents_[into.buffer].gradients;
+    site_.require(into.buffer == group_of(bucket).residents.gradients ||
+                      (stage_.buffers[into.buffer].lifetime == Lifetime::transient && held.empty()),
+                  Rule::gradients, "it overwrites weights, or another gradient");
+    Gradient& target = held[bucket];
+    site_.require(target.terms.empty() || target.summed == taken.summed, Rule::sums,
+                  "it adds terms that are summed over different ranks");
+    target = {into.extent, into.offset, std::move(target.terms), taken.summed};
+    for (const auto& [parameter, terms] : taken.terms) add_terms(target, parameter, terms, !adds);
   }
 
   [[nodiscard]] std::vector<Term> expected_terms(ParamId parameter) const {
@@ -273,31 +303,22 @@ class Interpreter {
     return terms;
   }
 
-  /// The replica's own gradient of a bucket, which must hold every term of this stage, from every replica.
-  Gradient& complete_gradient(BucketId bucket) {
-    const Slice own = own_gradient(bucket);
-    memory_.read(own.buffer, own.elements);
-    Gradient& gradient = contents_[own.buffer].gradients[bucket];
+  /// The rank's own gradient of a bucket must hold every term of this stage, from every rank that has such terms.
+  void require_complete_gradient(BucketId bucket) {
+    const Gradient& gradient = read_gradient(bucket, own_gradient(bucket));
+    const Axes with_terms = plan_.mesh.spanned(data_axes) | (group_of(bucket).shared ? Axes{Axis::ends} : Axes{});
     for (const ParamId parameter : members_[bucket]) {
       const std::vector<Term> expected = expected_terms(parameter);
-      const std::vector<Term>& held = gradient.terms[parameter];
+      const std::vector<Term>& held = gradient.terms.at(parameter);
       if (expected.empty() || !std::ranges::is_permutation(held, expected)) {
         site_.fail(Rule::gradients, fmt::format("the gradient of {} has {} terms that are not the {} expected",
                                                 name_of(parameter), held.size(), expected.size()));
       }
-      if (!gradient.reduced && plan_.mesh.replicas > 1) {
-        site_.fail(Rule::gradients, fmt::format("the gradient of {} was not reduced", name_of(parameter)));
+      if (gradient.summed != with_terms) {
+        site_.fail(Rule::sums, fmt::format("the gradient of {} was not reduced over exactly the ranks that use it",
+                                           name_of(parameter)));
       }
     }
-    return gradient;
-  }
-
-  void apply(const SumShared& sum) {
-    site_.require(group_of(sum.bucket).shared && !std::exchange(complete_gradient(sum.bucket).summed_with_twin, true),
-                  Rule::gradients, "the bucket is not shared, or is summed for the second time");
-    const Slice own = own_gradient(sum.bucket);
-    memory_.start(sum.transfer);
-    memory_.claim(sum.transfer, own.buffer, own.elements, true);
   }
 
   void apply(const Exchange& exchange) {
@@ -333,20 +354,18 @@ class Interpreter {
       }
     }
     for (const BucketId bucket : layout_.buckets.ids()) {
-      if (!training_ || !group_of(bucket).trainable) continue;
-      site_.require(complete_gradient(bucket).summed_with_twin == group_of(bucket).shared, Rule::gradients,
-                    "a tied tensor's gradient lacks the other stage's part");
+      if (training_ && group_of(bucket).trainable) require_complete_gradient(bucket);
     }
   }
 
   void apply(const Update& update) {
     site_.require(training_ && agreed_ && group_of(update.bucket).trainable && updated_.insert(update.bucket).second,
                   Rule::gradients, "the bucket is frozen, or is updated twice or before the norm is known");
-    complete_gradient(update.bucket);
-    const Slice own = own_weights(update.bucket);
-    memory_.write(own.buffer, own.elements);
+    require_complete_gradient(update.bucket);
+    const BucketView weights = own_weights(update.bucket);
+    memory_.write(weights.buffer, range_of(update.bucket, weights));
     // Nothing computes after this, so of all gathered copies only the one that outlasts the step can go stale.
-    if (layout_.zero_stage > 0) contents_[own.buffer].weights.erase(update.bucket);
+    if (group_of(update.bucket).sharding.state) contents_[weights.buffer].weights.erase(update.bucket);
   }
 
   const Plan& plan_;
@@ -354,6 +373,7 @@ class Interpreter {
   const StagePlan& stage_;
   const Layout& layout_;
   bool training_;
+  bool sharing_;
   Site site_;
   MemoryRules memory_;
   Table<BufferId, Content> contents_;
@@ -367,8 +387,8 @@ class Interpreter {
 
 }  // namespace
 
-Traffic check_program(const Plan& plan, const ModelProfile& model, int stage, bool training) {
-  return Interpreter(plan, model, stage, training).run();
+Traffic check_program(const Plan& plan, const ModelProfile& model, int stage, Program StagePlan::* which) {
+  return Interpreter(plan, model, stage, which).run();
 }
 
 }  // namespace zt::verifier

@@ -15,9 +15,12 @@ struct Broken : std::exception {
   Violation violation;
 };
 
+[[noreturn]] void fail(Rule rule, int rank, int instruction, std::string_view place, std::string_view detail);
+
 /// A place in a rank's program, to blame.
 struct Site {
   const ModelProfile* model = nullptr;
+  const StagePlan* stage = nullptr;
   const Program* program = nullptr;
   int rank = 0;
   int instruction = -1;  ///< One past the last stands for the program's end.
@@ -29,19 +32,19 @@ struct Site {
 };
 
 /// What an activation buffer holds. Values that cross between units are named after the unit that they enter.
-struct Value {
+struct RegionValue {
   Region region = Region::scratch;  ///< Never output or output_gradient.
   UnitId unit;
   int micro_batch = 0;
 
-  bool operator==(const Value&) const = default;
+  bool operator==(const RegionValue&) const = default;
 };
 
 /// A message as one end sees it: what was sent, or what its first reader took it for.
 struct Posted {
   Site site;
   std::int64_t bytes = 0;
-  std::optional<Value> value;
+  std::optional<RegionValue> value;
 };
 
 /// One stage's messages, by peer stage, in the order issued.
@@ -51,8 +54,9 @@ struct Traffic {
 };
 
 void check_layouts(const Plan& plan, const ModelProfile& model);
-/// Interprets a stage's training or evaluation program.
-Traffic check_program(const Plan& plan, const ModelProfile& model, int stage, bool training);
+/// Interprets one of a stage's programs.
+Traffic check_program(const Plan& plan, const ModelProfile& model, int stage, Program StagePlan::* which);
+void check_unit(const CompiledModel& model, UnitId unit);
 void check_order(const Plan& plan, const ModelProfile& model, std::span<const Program* const> program_of_rank);
 
 }  // namespace zt::verifier

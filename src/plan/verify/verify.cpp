@@ -9,13 +9,16 @@ namespace zt {
 namespace verifier {
 namespace {
 
-constexpr std::array<std::string_view, 6> rule_texts{
+constexpr std::array<std::string_view, 9> rule_texts{
     "every element has one place and one owner",
     "each gradient reaches its owner exactly once before the update",
+    "each gradient is summed once over the ranks that have terms of it",
     "no parameter is read unless it is gathered and current",
     "no buffer is touched during a transfer on it, or outside its life",
     "each phase runs once a micro-batch, on the right values",
     "collectives agree, and every send meets its receive",
+    "a unit's nodes fit together, and touch only what its profile says",
+    "each value stays intact until its last read",
 };
 
 /// The order rules have paired every send with a receive; this checks that each pair means the same value.
@@ -33,13 +36,12 @@ void check_messages(const std::vector<Traffic>& traffic) {
   }
 }
 
-void check_programs(const Plan& plan, const ModelProfile& model, bool training) {
+void check_programs(const Plan& plan, const ModelProfile& model, Program StagePlan::* which) {
   std::vector<Traffic> traffic;
   std::vector<const Program*> programs;
-  for (int stage = 0; stage < plan.mesh.stages; ++stage) {
-    traffic.push_back(check_program(plan, model, stage, training));
-    const StagePlan& stage_plan = plan.stages[stage];
-    programs.insert(programs.end(), plan.mesh.replicas, training ? &stage_plan.train : &stage_plan.evaluate);
+  for (int stage = 0; stage < plan.mesh.stages(); ++stage) {
+    traffic.push_back(check_program(plan, model, stage, which));
+    programs.insert(programs.end(), plan.mesh.data_ranks(), &(plan.stages[stage].*which));
   }
   check_order(plan, model, programs);
   check_messages(traffic);
@@ -57,16 +59,21 @@ std::optional<Violation> caught(const Check& check) {
 
 }  // namespace
 
+void fail(Rule rule, int rank, int instruction, std::string_view place, std::string_view detail) {
+  throw Broken({rule, rank, instruction,
+                fmt::format("{}: {}; that breaks the rule that {}", place, detail,
+                            rule_texts.at(static_cast<std::size_t>(rule)))});
+}
+
 void Site::fail(Rule rule, std::string_view detail) const {
   std::string place = "its layout";
   if (instruction >= 0 && instruction < std::ssize(program->instructions)) {
-    place = fmt::format("instruction {} ({})", instruction, describe(program->instructions[instruction], *model));
+    place =
+        fmt::format("instruction {} ({})", instruction, describe(program->instructions[instruction], *stage, *model));
   } else if (instruction >= 0) {
     place = fmt::format("instruction {} (the program's end)", instruction);
   }
-  throw Broken({rule, rank, instruction,
-                fmt::format("rank {}, {}: {}; that breaks the rule that {}", rank, place, detail,
-                            rule_texts.at(static_cast<std::size_t>(rule)))});
+  verifier::fail(rule, rank, instruction, fmt::format("rank {}, {}", rank, place), detail);
 }
 
 }  // namespace verifier
@@ -74,8 +81,8 @@ void Site::fail(Rule rule, std::string_view detail) const {
 std::optional<Violation> find_violation(const Plan& plan, const ModelProfile& model) {
   return verifier::caught([&] {
     verifier::check_layouts(plan, model);
-    verifier::check_programs(plan, model, true);
-    verifier::check_programs(plan, model, false);
+    for (const auto which : {&StagePlan::share, &StagePlan::train, &StagePlan::evaluate})
+      verifier::check_programs(plan, model, which);
   });
 }
 
@@ -84,8 +91,20 @@ std::optional<Violation> find_order_violation(const Plan& plan, const ModelProfi
   return verifier::caught([&] { verifier::check_order(plan, model, program_of_rank); });
 }
 
-void verify(const Plan& plan, const ModelProfile& model) {
-  if (const auto violation = find_violation(plan, model)) {
+std::optional<Violation> find_unit_violation(const CompiledModel& model) {
+  return verifier::caught([&] {
+    for (const UnitId unit : model.units.ids()) verifier::check_unit(model, unit);
+  });
+}
+
+void verify(const Plan& plan, const CompiledModel& model) {
+  if (const auto violation = find_unit_violation(model)) {
+    throw RunError(
+        "the compiled model failed verification, so nothing was run: {}. This is a bug in zerotrain; please report it "
+        R"(with your config, and meanwhile set compile.mode = "off")",
+        violation->message);
+  }
+  if (const auto violation = find_violation(plan, model.profile)) {
     throw RunError(
         "the plan failed verification, so nothing was run: {}. This is a bug in zerotrain; please report it with your "
         "config, and meanwhile try another zero.stage or pipeline.schedule",

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 
+#include "graph/compile.hpp"
 #include "plan/plan.hpp"
 
 namespace zt {
@@ -15,10 +16,13 @@ namespace zt {
 enum class Rule : std::uint8_t {
   layout,       ///< Every element has one place and one owner.
   gradients,    ///< Each use's gradient, for each micro-batch, reaches its owner exactly once before the update.
+  sums,         ///< Each gradient is summed once over each axis along which ranks have terms of it, and over no other.
   weights,      ///< No parameter is read unless it is gathered and current.
   buffers,      ///< No buffer is touched while a transfer on it is in flight, or outside its life.
   activations,  ///< Each phase runs once for each micro-batch, on the values that it should see.
   order,        ///< Collectives agree and sends meet their receives, even one at a time and blocking.
+  nodes,        ///< A unit's nodes fit their ops, read only what was computed, and touch only what its profile says.
+  placement,    ///< A value stays where it was put until its last read, and shares memory only as its ops allow.
 };
 
 struct Violation {
@@ -34,7 +38,10 @@ std::optional<Violation> find_violation(const Plan& plan, const ModelProfile& mo
 std::optional<Violation> find_order_violation(const Plan& plan, const ModelProfile& model,
                                               std::span<const Program* const> program_of_rank);
 
-/// Throws RunError on a violation.
-void verify(const Plan& plan, const ModelProfile& model);
+/// Checks Rule::nodes and Rule::placement, on which the profile rests.
+std::optional<Violation> find_unit_violation(const CompiledModel& model);
+
+/// Throws RunError on a violation of any rule.
+void verify(const Plan& plan, const CompiledModel& model);
 
 }  // namespace zt

@@ -22,13 +22,14 @@ struct Variant {
   int zero_stage = 0;
   CheckpointingMode checkpointing = CheckpointingMode::none;
   std::int64_t micro_size = 1;
+  int shard_size = 0;
 
   auto operator<=>(const Variant&) const = default;
 };
 
 Variant variant_of(const Config& config) {
-  return {config.pipeline.stages, config.pipeline.schedule, config.zero.stage, config.activation_checkpointing,
-          config.batch.micro_size};
+  return {config.pipeline.stages,          config.pipeline.schedule, config.zero.stage,
+          config.activation_checkpointing, config.batch.micro_size,  config.zero.shard_size};
 }
 
 std::int64_t rows_per_rank(const Config& config, int stages) {
@@ -40,6 +41,7 @@ Config with_variant(const Config& original, const Variant& variant) {
   config.pipeline.stages = variant.stages;
   config.pipeline.schedule = variant.schedule;
   config.zero.stage = variant.zero_stage;
+  config.zero.shard_size = variant.shard_size;
   config.activation_checkpointing = variant.checkpointing;
   config.batch.micro_size = variant.micro_size;
   config.batch.accumulation_steps = rows_per_rank(original, variant.stages) / variant.micro_size;
@@ -54,6 +56,7 @@ Config with_variant(const Config& original, const Variant& variant) {
 void add_variants(const Config& config, int stages, Schedule schedule, std::vector<Variant>& variants) {
   const std::int64_t rows = rows_per_rank(config, stages);
   const bool shards = stages < world_size_of(config);
+  const bool groups_divide = config.zero.shard_size > 0 && world_size_of(config) / stages % config.zero.shard_size == 0;
   // With few blocks or ranks, a high stage's buffers can outweigh what it shards.
   const int lowest_stage =
       shards && stages == config.pipeline.stages ? std::min(config.zero.stage, 1) : config.zero.stage;
@@ -66,6 +69,8 @@ void add_variants(const Config& config, int stages, Schedule schedule, std::vect
         if (mode < config.activation_checkpointing || (runs_as_full && mode != config.activation_checkpointing))
           continue;
         variants.push_back({stages, schedule, zero_stage, mode, rows / micro_batches});
+        if (groups_divide)
+          variants.push_back({stages, schedule, zero_stage, mode, rows / micro_batches, config.zero.shard_size});
       }
     }
   }
@@ -102,7 +107,8 @@ double added_time(const Config& config, const Variant& variant) {
          std::max(idle_share(variant) - idle_share(now), 0.0) +
          (per_change * std::abs(variant.zero_stage - now.zero_stage)) +
          (variant.stages != now.stages ? 10 * per_change : 0) + (variant.schedule != now.schedule ? per_change : 0) +
-         (variant.micro_size != now.micro_size ? per_change : 0);
+         (variant.micro_size != now.micro_size ? per_change : 0) +
+         (variant.shard_size != now.shard_size ? 20 * per_change : 0);
 }
 
 std::vector<std::string> sets_for(const Config& from, const Config& to) {
@@ -111,6 +117,7 @@ std::vector<std::string> sets_for(const Config& from, const Config& to) {
     if (needed) sets.push_back(key + '=' + value_text(to, key));
   };
   set(to.zero.stage != from.zero.stage, "zero.stage");
+  set(to.zero.shard_size != from.zero.shard_size, "zero.shard_size");
   set(to.activation_checkpointing != from.activation_checkpointing, "activation_checkpointing.mode");
   set(to.pipeline.stages != from.pipeline.stages, "pipeline.stages");
   set(to.pipeline.schedule != from.pipeline.schedule, "pipeline.schedule");

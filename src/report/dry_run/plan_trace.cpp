@@ -42,9 +42,9 @@ struct StageClock {
 };
 
 /// Each call operator runs one instruction of the current stage, or returns false if it must wait for another stage.
-class Rehearsal {
+class Simulator {
  public:
-  Rehearsal(const Plan& plan, const ModelProfile& model, Speeds speeds)
+  Simulator(const Plan& plan, const ModelProfile& model, Speeds speeds)
       : plan_(plan), model_(model), speeds_(speeds), clocks_(plan.stages.size()) {}
 
   std::vector<StageClock> run() {
@@ -62,17 +62,15 @@ class Rehearsal {
     const double flops = model_.units[compute.unit].phases[compute.phase].flops;
     return work(flops / speeds_.flops_per_us);
   }
-  bool operator()(const Gather& gather) { return start(gather.transfer, others_bytes(gather.bucket, gather.into)); }
-  bool operator()(const Reduce& reduce) {
-    const int passes = stage().layout.zero_stage == 0 ? 2 : 1;
-    return start(reduce.transfer, passes * others_bytes(reduce.bucket, reduce.data.buffer));
+  bool operator()(const Collective& collective) {
+    const int passes = collective.kind == Collective::Kind::all_reduce ? 2 : 1;
+    const std::int64_t bytes = bytes_in(collective.bucket, collective.data);
+    return start(collective.transfer, passes * (bytes - (bytes / plan_.mesh.size(collective.axes))));
   }
-  bool operator()(const SumShared& sum) { return start(sum.transfer, owned_bytes(sum.bucket)); }
-  bool operator()(const Narrow& narrow) { return touch(owned_bytes(narrow.bucket) * plan_.mesh.replicas); }
-  bool operator()(const Collect& collect) { return touch(owned_bytes(collect.bucket)); }
+  bool operator()(const Copy& copy) { return touch(bytes_in(copy.bucket, copy.from)); }
   bool operator()(const Update& update) {
     constexpr int arrays_read_and_written = 7;
-    return touch(arrays_read_and_written * owned_bytes(update.bucket));
+    return touch(arrays_read_and_written * stage().layout.buckets[update.bucket].part(0).size() * size_of(DType::f32));
   }
   bool operator()(const Release&) const { return true; }
 
@@ -120,7 +118,7 @@ class Rehearsal {
 
   /// Of the current instruction. As in a measured trace, the category is the first word of its description.
   TraceEvent event(const char* lane, double duration_us) {
-    const std::string name = describe(stage().train.instructions[clock().next], model_);
+    const std::string name = describe(stage().train.instructions[clock().next], stage(), model_);
     return {name, name.substr(0, name.find(' ')), 0, lane, clock().now_us, duration_us};
   }
   bool work(double duration_us, const std::string& other_name = {}) {
@@ -139,12 +137,8 @@ class Rehearsal {
     return true;
   }
 
-  [[nodiscard]] std::int64_t owned_bytes(BucketId bucket) const {
-    return stage().layout.owned(bucket, 0).size() * size_of(DType::f32);
-  }
-  [[nodiscard]] std::int64_t others_bytes(BucketId bucket, BufferId buffer) const {
-    const std::int64_t bytes = stage().layout.buckets[bucket].whole().size() * size_of(stage().buffers[buffer].dtype);
-    return bytes - (bytes / plan_.mesh.replicas);
+  [[nodiscard]] std::int64_t bytes_in(BucketId bucket, const BucketView& view) const {
+    return stage().range_of(bucket, view, plan_.mesh, 0).size() * size_of(stage().buffers[view.buffer].dtype);
   }
 
   const Plan& plan_;
@@ -158,14 +152,14 @@ class Rehearsal {
 
 std::vector<TraceEvent> trace_of_plan(const Plan& plan, const ModelProfile& model, bool cuda) {
   constexpr int most_ranks_shown = 16;
-  const int replicas = plan.mesh.world_size() <= most_ranks_shown ? plan.mesh.replicas : 1;
-  const std::vector<StageClock> clocks = Rehearsal(plan, model, cuda ? nominal_gpu : nominal_cpu).run();
+  const int replicas = plan.mesh.world_size() <= most_ranks_shown ? plan.mesh.data_ranks() : 1;
+  const std::vector<StageClock> clocks = Simulator(plan, model, cuda ? nominal_gpu : nominal_cpu).run();
   std::vector<TraceEvent> events;
-  for (int stage = 0; stage < plan.mesh.stages; ++stage) {
+  for (int stage = 0; stage < plan.mesh.stages(); ++stage) {
     expect(clocks[stage].next == plan.stages[stage].train.instructions.size(), "a verified plan runs to its end");
     for (int replica = 0; replica < replicas; ++replica) {
       for (const TraceEvent& event : clocks[stage].events)
-        events.emplace_back(event).rank = plan.mesh.rank_of(stage, replica);
+        events.emplace_back(event).rank = plan.mesh.first_rank_of(stage) + replica;
     }
   }
   return events;

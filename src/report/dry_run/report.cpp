@@ -61,16 +61,16 @@ std::string job_section(const DryRunFacts& facts) {
   const BatchConfig& batch = config.batch;
   const Mesh& mesh = facts.plan.mesh;
   const auto value = [&](const std::string& key) { return value_text(config, key); };
-  const std::string stages = fmt::format(" x {} pipeline stages ({})", mesh.stages, value("pipeline.schedule"));
+  const std::string stages = fmt::format(" x {} pipeline stages ({})", mesh.stages(), value("pipeline.schedule"));
   return paragraph("model", model_line(facts)) + paragraph("data", data_line(facts)) +
-         paragraph(
-             "batch",
-             fmt::format("{} = {} micro x {} accumulation x {} data-parallel; {} tokens",
-                         counted(batch.global_size, "row"), batch.micro_size, batch.accumulation_steps, mesh.replicas,
-                         format_count(static_cast<double>(batch.global_size * config.data.sequence_length)))) +
-         paragraph("ranks", fmt::format("{} on {} = {} data-parallel (ZeRO-{}){}", mesh.world_size(),
-                                        facts.cuda ? "cuda" : "cpu", mesh.replicas, config.zero.stage,
-                                        mesh.stages > 1 ? stages : "")) +
+         paragraph("batch",
+                   fmt::format("{} = {} micro x {} accumulation x {} data-parallel; {} tokens",
+                               counted(batch.global_size, "row"), batch.micro_size, batch.accumulation_steps,
+                               mesh.data_ranks(),
+                               format_count(static_cast<double>(batch.global_size * config.data.sequence_length)))) +
+         paragraph("ranks",
+                   fmt::format("{} on {} = {} data-parallel ({}){}", mesh.world_size(), facts.cuda ? "cuda" : "cpu",
+                               mesh.data_ranks(), describe_zero(config), mesh.stages() > 1 ? stages : "")) +
          paragraph("step",
                    fmt::format("{}, compile {}, checkpointing {}; {}, lr {} {}", name_of(config.precision.dtype),
                                value("compile.mode"), value("activation_checkpointing.mode"), value("optimizer.type"),
@@ -80,7 +80,7 @@ std::string job_section(const DryRunFacts& facts) {
 
 /// The stages that get a row: all, or those at both ends and the fullest.
 std::vector<int> stages_shown(const DryRunFacts& facts) {
-  const int stages = facts.plan.mesh.stages;
+  const int stages = facts.plan.mesh.stages();
   const int fullest = std::ranges::max(facts.prediction.ranks, {}, &RankPrediction::peak_tensor_bytes).stage;
   std::vector<int> shown;
   for (int stage = 0; stage < stages; ++stage) {
@@ -117,12 +117,12 @@ std::string memory_bar(const RankPrediction& rank, std::int64_t full_bytes) {
 
 std::string memory_row(const DryRunFacts& facts, int stage) {
   const Mesh& mesh = facts.plan.mesh;
-  const auto replicas = std::span(facts.prediction.ranks).subspan(mesh.rank_of(stage, 0), mesh.replicas);
+  const auto replicas = std::span(facts.prediction.ranks).subspan(mesh.first_rank_of(stage), mesh.data_ranks());
   const RankPrediction fullest = std::ranges::max(replicas, {}, &RankPrediction::peak_tensor_bytes);
   const RankPrediction busiest = std::ranges::max(replicas, {}, &RankPrediction::bytes_sent_per_step);
   std::string layers = fmt::to_string(blocks_of(facts.plan.stages.at(stage), facts.model));
-  if (mesh.stages > 1 && stage == 0) layers += " +embed";
-  if (mesh.stages > 1 && stage == mesh.stages - 1) layers += " +head";
+  if (mesh.stages() > 1 && stage == 0) layers += " +embed";
+  if (mesh.stages() > 1 && stage == mesh.stages() - 1) layers += " +head";
   return fmt::format("{:<11}{:<{}}{:>10}{:>10}{:>12}", layers, memory_bar(fullest, largest_peak(facts.prediction)),
                      bar_columns, format_bytes(fullest.peak_tensor_bytes), format_bytes(busiest.bytes_sent_per_step),
                      busiest.collectives_per_step);
@@ -141,6 +141,14 @@ std::string memory_section(const DryRunFacts& facts) {
                         purpose_names.at(purpose), format_bytes(fullest.peak_by_purpose.at(purpose)));
   }
   text += '\n';
+  if (facts.config.launch.nproc_per_node < facts.plan.mesh.world_size()) {
+    const auto within = [](const RankPrediction& rank) {
+      return rank.bytes_sent_per_step - rank.bytes_between_nodes_per_step;
+    };
+    text += paragraph("traffic", fmt::format("up to {} a step within a node, and {} to other nodes",
+                                             format_bytes(within(std::ranges::max(facts.prediction.ranks, {}, within))),
+                                             format_bytes(most_bytes_between_nodes(facts.prediction))));
+  }
   if (facts.cuda) {
     text +=
         paragraph("device", fmt::format("{} more on a GPU for the CUDA context{}", format_bytes(fullest.overhead_bytes),
@@ -183,7 +191,7 @@ std::string timeline_row(const Plan& plan, int stage) {
 
 std::string timeline_section(const DryRunFacts& facts) {
   const Plan& plan = facts.plan;
-  if (plan.mesh.stages == 1) return "";
+  if (plan.mesh.stages() == 1) return "";
   const bool split =
       std::ranges::find(plan.timeline, Phase::backward_weights, &TimedTask::phase) != plan.timeline.end();
   return fmt::format("\nstage  one step, {:.1f}% idle (F forward, B backward, {}. idle)\n",
@@ -207,6 +215,7 @@ Datum rank_json(const RankPrediction& rank) {
   json.put("overhead_bytes", Datum::of_integer(rank.overhead_bytes));
   json.put("host_bytes", Datum::of_integer(rank.host_bytes));
   json.put("bytes_sent_per_step", Datum::of_integer(rank.bytes_sent_per_step));
+  json.put("bytes_between_nodes_per_step", Datum::of_integer(rank.bytes_between_nodes_per_step));
   json.put("collectives_per_step", Datum::of_integer(rank.collectives_per_step));
   return json;
 }
@@ -229,8 +238,8 @@ std::string dry_run_json(const DryRunFacts& facts) {
   const Mesh& mesh = facts.plan.mesh;
   Datum json = Datum::of_table();
   json.put("world_size", Datum::of_integer(mesh.world_size()));
-  json.put("data_parallel", Datum::of_integer(mesh.replicas));
-  json.put("pipeline_stages", Datum::of_integer(mesh.stages));
+  json.put("data_parallel", Datum::of_integer(mesh.data_ranks()));
+  json.put("pipeline_stages", Datum::of_integer(mesh.stages()));
   json.put("device", Datum::of_text(facts.cuda ? "cuda" : "cpu"));
   json.put("parameters", Datum::of_integer(facts.parameters));
   json.put("trainable_parameters", Datum::of_integer(facts.trainable_parameters));
@@ -263,6 +272,11 @@ std::int64_t most_collectives(const Prediction& prediction) {
 
 std::int64_t most_bytes_sent(const Prediction& prediction) {
   return std::ranges::max(prediction.ranks, {}, &RankPrediction::bytes_sent_per_step).bytes_sent_per_step;
+}
+
+std::int64_t most_bytes_between_nodes(const Prediction& prediction) {
+  return std::ranges::max(prediction.ranks, {}, &RankPrediction::bytes_between_nodes_per_step)
+      .bytes_between_nodes_per_step;
 }
 
 std::int64_t largest_host_need(const Prediction& prediction, int ranks_per_node, bool cuda) {

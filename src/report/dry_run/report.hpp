@@ -47,6 +47,9 @@ std::int64_t most_collectives(const Prediction& prediction);
 /// The largest bytes_sent_per_step of any rank.
 std::int64_t most_bytes_sent(const Prediction& prediction);
 
+/// The largest bytes_between_nodes_per_step of any rank.
+std::int64_t most_bytes_between_nodes(const Prediction& prediction);
+
 /// The host memory that the fullest machine needs during a save, with `ranks_per_node` ranks on each.
 std::int64_t largest_host_need(const Prediction& prediction, int ranks_per_node, bool cuda);
 

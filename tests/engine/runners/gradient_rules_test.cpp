@@ -8,8 +8,8 @@
 #include <numeric>
 
 #include "engine/runners/runners.hpp"
-#include "graph/builder.hpp"
 #include "graph/lora.hpp"
+#include "graph/ops/all.hpp"
 #include "support/random.hpp"
 
 using namespace zt;
@@ -219,8 +219,7 @@ TEST_CASE("the norms' gradients are autograd's, over rows, over heads and after 
 }
 
 TEST_CASE("each activation's gradient is autograd's, alone and as a gate") {
-  for (const Nonlinearity function :
-       {Nonlinearity::silu, Nonlinearity::gelu, Nonlinearity::gelu_tanh, Nonlinearity::relu}) {
+  for (const Activation function : {Activation::silu, Activation::gelu, Activation::gelu_tanh, Activation::relu}) {
     INFO("activation " << static_cast<int>(function));
     check_gradients(model_around([&](const Scope& block, Value x) {
       const Value gate = linear(block / "gate", x, 19);
@@ -231,7 +230,7 @@ TEST_CASE("each activation's gradient is autograd's, alone and as a gate") {
 
 TEST_CASE("sums, plain products and splits pass gradients to every operand, also to one used twice") {
   check_gradients(model_around([](const Scope& block, Value x) {
-    const std::vector<Value> parts = split(linear(block / "a", x + x, 3 * width), 3);
+    const std::vector<Value> parts = split(linear(block / "a", x + x, 3 * width), {width, width, width});
     return (parts[0] * parts[0]) + (parts[1] * x) + parts[2] + parts[1];
   }));
 }

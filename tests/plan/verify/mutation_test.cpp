@@ -8,11 +8,11 @@
 #include <set>
 
 #include "plan/verify/verify.hpp"
-#include "support/error.hpp"
 #include "tests/plan/inspect.hpp"
-#include "tests/plan/synthetic.hpp"
+#include "tests/plan/random_job.hpp"
 
 using namespace zt;
+using namespace zt::synthetic;
 using Catch::Matchers::ContainsSubstring;
 
 namespace {
@@ -26,10 +26,11 @@ void expect_caught(const std::set<Rule>& rules, const Mutation& mutate,
                    Program StagePlan::* which = &StagePlan::train) {
   int tried = 0;
   std::set<Rule> broken;
-  for (std::uint64_t seed = 0; seed < 60; ++seed) {
-    const synthetic::Job job = synthetic::random_job(seed);
-    Plan plan = make_plan(job.config, job.model, job.world_size);
-    REQUIRE_FALSE(find_violation(plan, job.model));
+  for (std::uint64_t seed = 0; seed < 90; ++seed) {
+    const RandomJob job = random_job(seed);
+    const ModelProfile& model = job.compiled.profile;
+    Plan plan = make_plan(job.config, model, job.world_size);
+    REQUIRE_FALSE(find_violation(plan, model));
     for (std::uint64_t attempt = 0; attempt < 3; ++attempt) {
       StagePlan& stage = plan.stages[mix(seed, attempt) % plan.stages.size()];
       const StagePlan sound = stage;
@@ -38,8 +39,8 @@ void expect_caught(const std::set<Rule>& rules, const Mutation& mutate,
         const auto index = static_cast<int>((mix(seed + 1, attempt) % length + offset) % length);
         if (!mutate(stage, stage.*which, index)) continue;
         INFO("seed " << seed << ", instruction " << index << ": "
-                     << describe((sound.*which).instructions[index], job.model));
-        const Violation violation = find_violation(plan, job.model).value_or(Violation{});
+                     << describe((sound.*which).instructions[index], sound, model));
+        const Violation violation = find_violation(plan, model).value_or(Violation{});
         REQUIRE_FALSE(violation.message.empty());
         broken.insert(violation.rule);
         ++tried;
@@ -68,17 +69,29 @@ bool carries_weights(const Layout& layout, BucketId id) {
 }
 
 /// Drops an instruction, and a transfer's wait with it, so that only its effect is missing.
-template <class Kind>
-bool drop(StagePlan& stage, Program& program, int index) {
-  std::vector<Instruction>& instructions = program.instructions;
-  if (!std::holds_alternative<Kind>(instructions[index])) return false;
-  const Kind dropped = std::get<Kind>(instructions[index]);
-  if constexpr (requires { dropped.bucket; }) {
-    if (!carries_weights(stage.layout, dropped.bucket)) return false;
-  }
-  instructions.erase(instructions.begin() + index);
-  if constexpr (requires { dropped.transfer; } && !std::is_same_v<Kind, Wait>) erase_wait(program, dropped.transfer);
-  return true;
+Mutation drop(Sort sort) {
+  return [=](StagePlan& stage, Program& program, int index) {
+    const Instruction dropped = program.instructions[index];
+    const auto drop_it = [&]<class Kind>(const Kind& one) {
+      if constexpr (requires { one.bucket; }) {
+        if (!carries_weights(stage.layout, one.bucket)) return false;
+      }
+      program.instructions.erase(program.instructions.begin() + index);
+      if constexpr (requires { one.transfer; } && !std::is_same_v<Kind, Wait>) erase_wait(program, one.transfer);
+      return true;
+    };
+    return sort(dropped) && std::visit(drop_it, dropped);
+  };
+}
+
+/// Changes a collective whose bucket is more than padding.
+Mutation change(Sort sort, void (*damage)(Collective&)) {
+  return [=](StagePlan& stage, Program& program, int index) {
+    Instruction& instruction = program.instructions[index];
+    if (!sort(instruction) || !carries_weights(stage.layout, std::get<Collective>(instruction).bucket)) return false;
+    damage(std::get<Collective>(instruction));
+    return true;
+  };
 }
 
 /// Moves the instruction at `from` back to `to`.
@@ -98,8 +111,8 @@ struct Example {
 };
 
 Example example(int zero_stage, int stages) {
-  const synthetic::Shape shape{.tied = true};
-  Example made{synthetic::config(zero_stage, stages, 4, shape), synthetic::model(shape)};
+  const Shape shape{.tied = true};
+  Example made{config(zero_stage, stages, 4, shape), model(shape)};
   made.config.zero.reduce_bucket_size = 1000;
   made.plan = make_plan(made.config, made.model, stages * 3);
   return made;
@@ -107,22 +120,25 @@ Example example(int zero_stage, int stages) {
 
 }  // namespace
 
-TEST_CASE("a dropped reduction is caught") { expect_caught({Rule::gradients}, drop<Reduce>); }
-TEST_CASE("a dropped gather is caught") { expect_caught({Rule::weights}, drop<Gather>); }
-TEST_CASE("a dropped wait is caught") { expect_caught({Rule::buffers}, drop<Wait>); }
-TEST_CASE("a dropped addition to the shard is caught") { expect_caught({Rule::gradients}, drop<Collect>); }
-TEST_CASE("a dropped sum of a tied gradient is caught") { expect_caught({Rule::gradients}, drop<SumShared>); }
-TEST_CASE("a dropped pipeline transfer is caught") { expect_caught({Rule::buffers, Rule::order}, drop<Exchange>); }
-TEST_CASE("a dropped computation is caught") {
-  expect_caught({Rule::buffers, Rule::gradients, Rule::activations}, drop<Compute>);
+TEST_CASE("a dropped reduction is caught") { expect_caught({Rule::sums}, drop(is_sum_along<Axis::shard>)); }
+TEST_CASE("a dropped sum between replicas is caught") {
+  expect_caught({Rule::sums}, drop(is_sum_along<Axis::replica>));
 }
-TEST_CASE("a dropped update is caught") { expect_caught({Rule::gradients}, drop<Update>); }
+TEST_CASE("a dropped gather is caught") { expect_caught({Rule::weights}, drop(is_gather)); }
+TEST_CASE("a dropped wait is caught") { expect_caught({Rule::buffers}, drop(is<Wait>)); }
+TEST_CASE("a dropped copy of a gradient is caught") { expect_caught({Rule::gradients, Rule::buffers}, drop(is<Copy>)); }
+TEST_CASE("a dropped sum of a tied gradient is caught") { expect_caught({Rule::sums}, drop(is_sum_along<Axis::ends>)); }
+TEST_CASE("a dropped pipeline transfer is caught") { expect_caught({Rule::buffers, Rule::order}, drop(is<Exchange>)); }
+TEST_CASE("a dropped computation is caught") {
+  expect_caught({Rule::buffers, Rule::gradients, Rule::activations}, drop(is<Compute>));
+}
+TEST_CASE("a dropped update is caught") { expect_caught({Rule::gradients}, drop(is<Update>)); }
 
 TEST_CASE("the evaluation program is held to the same rules") {
-  expect_caught({Rule::weights}, drop<Gather>, &StagePlan::evaluate);
-  expect_caught({Rule::buffers}, drop<Wait>, &StagePlan::evaluate);
-  expect_caught({Rule::buffers, Rule::order}, drop<Exchange>, &StagePlan::evaluate);
-  expect_caught({Rule::buffers, Rule::activations}, drop<Compute>, &StagePlan::evaluate);
+  expect_caught({Rule::weights}, drop(is_gather), &StagePlan::evaluate);
+  expect_caught({Rule::buffers}, drop(is<Wait>), &StagePlan::evaluate);
+  expect_caught({Rule::buffers, Rule::order}, drop(is<Exchange>), &StagePlan::evaluate);
+  expect_caught({Rule::buffers, Rule::activations}, drop(is<Compute>), &StagePlan::evaluate);
 }
 
 TEST_CASE("each damage to a layout is caught by the check that is there for it") {
@@ -145,7 +161,7 @@ TEST_CASE("each damage to a layout is caught by the check that is there for it")
   CHECK_THAT(said_after([&](Plan&, StagePlan& stage) { ++stage.layout.buckets[bucket].shard_offsets[0]; }),
              ContainsSubstring("two shards overlap"));
   CHECK_THAT(said_after([](Plan&, StagePlan& stage) {
-               --stage.buffers[stage.residents.gradient_shard].elements_by_replica[2];
+               --stage.buffers[stage.layout.groups.back().residents.gradients].elements_by_owner[2];
              }),
              ContainsSubstring("does not fit its buffer"));
   CHECK_THAT(said_after([](Plan&, StagePlan& stage) { stage.units.pop_back(); }), ContainsSubstring("on no stage"));
@@ -158,14 +174,26 @@ TEST_CASE("each damage to a layout is caught by the check that is there for it")
 }
 
 TEST_CASE("reducing twice is caught") {
-  expect_caught({Rule::gradients}, [](StagePlan&, Program& program, int index) {
+  expect_caught({Rule::sums}, [](StagePlan&, Program& program, int index) {
     std::vector<Instruction>& instructions = program.instructions;
-    const auto* reduce = std::get_if<Reduce>(&instructions[index]);
-    if (reduce == nullptr) return false;
-    const TransferId extra(program.transfers++);
-    instructions.insert(instructions.begin() + index, {Reduce{reduce->bucket, reduce->data, extra}, Wait{extra}});
+    if (!is_reduction(instructions[index])) return false;
+    Collective extra = std::get<Collective>(instructions[index]);
+    extra.transfer = TransferId(program.transfers++);
+    instructions.insert(instructions.begin() + index, {extra, Wait{extra.transfer}});
     return true;
   });
+}
+
+TEST_CASE("a sum over the wrong ranks is caught") {
+  expect_caught({Rule::sums}, change(is_sum_along<Axis::replica>, [](Collective& sum) { sum.axes = {Axis::shard}; }));
+  expect_caught({Rule::sums}, change(is_sum_along<Axis::replica>, [](Collective& sum) { sum.axes = data_axes; }));
+  expect_caught({Rule::sums}, change(is_sum_along<Axis::shard>, [](Collective& sum) { sum.axes = data_axes; }));
+  expect_caught({Rule::sums}, change(is_sum_along<Axis::ends>, [](Collective& sum) { sum.axes = {Axis::pipeline}; }));
+}
+
+TEST_CASE("weights that are gathered from the wrong ranks, or not shared after loading, are caught") {
+  expect_caught({Rule::weights}, change(is_gather, [](Collective& gather) { gather.axes = data_axes; }));
+  expect_caught({Rule::weights}, drop(is_gather), &StagePlan::share);
 }
 
 TEST_CASE("a buffer freed before its last use is caught") {
@@ -215,13 +243,13 @@ TEST_CASE("two live buffers in the same memory are caught") {
 }
 
 TEST_CASE("any two collectives swapped on one rank are caught, and that rank is named") {
-  for (int zero_stage = 0; zero_stage <= 3; ++zero_stage) {
+  for (int zero_stage = 1; zero_stage <= 3; ++zero_stage) {
     const Example job = example(zero_stage, 2);
     const Program& sound = job.plan.stages[1].train;
     std::vector<const Program*> programs(3, &job.plan.stages[0].train);
     programs.resize(6, &sound);
     REQUIRE_FALSE(find_order_violation(job.plan, job.model, programs));
-    const std::vector<int> reductions = synthetic::positions<Reduce>(sound);
+    const std::vector<int> reductions = positions(sound, is_sum_along<Axis::shard>);
     REQUIRE(reductions.size() > 2);
     for (std::size_t i = 1; i < reductions.size(); ++i) {
       Program swapped = sound;
@@ -238,10 +266,12 @@ TEST_CASE("any two collectives swapped on one rank are caught, and that rank is 
 TEST_CASE("a tied tensor's sums swapped on one stage are caught") {
   Example job = example(1, 2);
   Program& program = job.plan.stages[1].train;
-  const std::vector<int> sums = synthetic::positions<SumShared>(program);
+  const std::vector<int> sums = positions(program, is_sum_along<Axis::ends>);
   REQUIRE(sums.size() >= 2);
-  std::swap(std::get<SumShared>(program.instructions[sums[0]]).bucket,
-            std::get<SumShared>(program.instructions[sums[1]]).bucket);
+  auto& first = std::get<Collective>(program.instructions[sums[0]]);
+  auto& second = std::get<Collective>(program.instructions[sums[1]]);
+  std::swap(first, second);
+  std::swap(first.transfer, second.transfer);
   CHECK(find_violation(job.plan, job.model).value_or(Violation{}).rule == Rule::order);
 }
 
@@ -260,8 +290,8 @@ TEST_CASE("two stages that both send first are a deadlock") {
 TEST_CASE("a failure names the rank, the instruction and the rule") {
   Example job = example(1, 2);
   StagePlan& last = job.plan.stages[1];
-  REQUIRE(drop<Reduce>(last, last.train, synthetic::positions<Reduce>(last.train).back()));
-  CHECK_THROWS_WITH(verify(job.plan, job.model), ContainsSubstring("rank 3, instruction ") &&
-                                                     ContainsSubstring("was not reduced") &&
-                                                     ContainsSubstring("reaches its owner exactly once"));
+  REQUIRE(drop(is_reduction)(last, last.train, positions(last.train, is_sum_along<Axis::shard>).back()));
+  CHECK_THAT(find_violation(job.plan, job.model).value_or(Violation{}).message,
+             ContainsSubstring("rank 3, instruction ") && ContainsSubstring("was not reduced") &&
+                 ContainsSubstring("each gradient is summed once"));
 }

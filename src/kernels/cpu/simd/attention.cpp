@@ -10,6 +10,7 @@
 
 #include "kernels/cpu/simd/simd.hpp"
 #include "kernels/cpu/simd/tile.hpp"
+#include "kernels/ops/attention.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace zt::ZT_SIMD {
@@ -416,12 +417,16 @@ class Attention {
 
 }  // namespace
 
-void attention(Workers& workers, const AttentionArgs& args) {
+template <>
+void run(Workers& workers, const AttentionArgs& args) {
+  if (args.query.rows == 0) return;
   const Shape shape(workers, args);
   workers.run(shape.parts, [&](int part) { Attention(workers, part, shape, args, nullptr).run(); });
 }
 
-void attention_backward(Workers& workers, const AttentionBackwardArgs& args) {
+template <>
+void run(Workers& workers, const AttentionBackwardArgs& args) {
+  if (args.forward.query.rows == 0) return;
   const Shape shape(workers, args.forward);
   workers.run(shape.parts, [&](int part) { Attention(workers, part, shape, args.forward, &args).run(); });
   workers.run(shape.parts,

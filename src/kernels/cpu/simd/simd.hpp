@@ -10,29 +10,15 @@
 #include <cstring>
 
 #include "kernels/cpu/workers.hpp"
-#include "kernels/kernels.hpp"
+#include "kernels/operands.hpp"
 #include "support/random.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace zt::ZT_SIMD {
 
-void matmul(Workers& workers, const MatmulArgs& args);
-void combine(Workers& workers, const CombineArgs& args);
-void column_sum(Workers& workers, const ColumnSumArgs& args);
-void embedding(Workers& workers, const EmbeddingArgs& args);
-void embedding_backward(Workers& workers, const EmbeddingArgs& args);
-void norm(Workers& workers, const NormArgs& args);
-void norm_backward(Workers& workers, const NormBackwardArgs& args);
-void rotary(Workers& workers, const RotaryArgs& args);
-void activation(Workers& workers, const ActivationArgs& args);
-void activation_backward(Workers& workers, const ActivationBackwardArgs& args);
-void dropout(Workers& workers, const DropoutArgs& args);
-void attention(Workers& workers, const AttentionArgs& args);
-void attention_backward(Workers& workers, const AttentionBackwardArgs& args);
-void cross_entropy(Workers& workers, const CrossEntropyArgs& args);
-double sum_of_squares(Workers& workers, Elements values);
-void adamw(Workers& workers, const UpdateArgs& args);
-void sgd(Workers& workers, const UpdateArgs& args);
+/// A kernel. The file with its op's name specialises this, and trusts the arguments, which have been checked.
+template <class Args>
+void run(Workers& workers, const Args& args);
 
 /// Writes column c of `from` to into + c * stride, as floats. Whole vectors are written, in ascending order, so up to
 /// lanes - 1 floats after each column are overwritten.
@@ -125,6 +111,15 @@ HWY_INLINE Row row_of(const Matrix& matrix, Index row) {
   return Row{matrix.data, matrix.dtype}.from(row * matrix.stride);
 }
 HWY_INLINE Row row_of(Elements elements) { return {elements.data, elements.dtype}; }
+
+inline void copy_row(Row from, Row into, Range columns) {
+  if (from.dtype == into.dtype) {
+    std::memmove(into.from(columns.begin).data, from.from(columns.begin).data,
+                 static_cast<std::size_t>(columns.size() * size_of(from.dtype)));
+  } else {
+    for_spans(columns, [&](Span at) { into.set(at, from[at]); });
+  }
+}
 
 /// Calls work(row, columns) until a matrix's shape is covered. Threads share the rows, or the columns of a few rows.
 template <class Work>

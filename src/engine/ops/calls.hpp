@@ -1,0 +1,60 @@
+#pragma once
+
+// What an op's file in this folder is given. Each has three parts:
+//   define  its plain definition in ATen, which autograd can differentiate on any device and in any floating dtype.
+//           Activations are [tokens, features]. Like the kernels, it computes 16 bits in fp32 and rounds once.
+//   launch  the call of its kernel, for a compiled unit.
+//   check   the doctor's comparison of the two.
+
+#include <type_traits>
+#include <vector>
+
+#include "engine/aten.hpp"
+#include "engine/doctor/trial_tensors.hpp"
+#include "engine/unit_runner.hpp"
+#include "graph/compile.hpp"
+#include "graph/ops/all.hpp"
+
+namespace zt {
+
+/// A node under autograd.
+struct EagerNode : NodeView {
+  const UnitCall& call;
+  const CompileOptions& options;
+  DeviceAddress device;
+  const Matrix& rotary_table;
+  std::vector<Tensor> inputs;
+
+  /// Undefined for an input that is left out.
+  Tensor operator[](In name) const { return has(name) ? inputs[static_cast<std::size_t>(name)] : Tensor(); }
+  [[nodiscard]] Tensor per_token(const std::int32_t* data) const;
+  [[nodiscard]] aten::Mask draw(const Mask& mask) const;
+};
+
+/// A node's outputs, in order.
+using Tensors = std::vector<Tensor>;
+
+/// A compiled node, on one chunk of one call's tokens.
+struct PlacedNode {
+  const Node& node;
+  const CompiledModel& model;
+  const UnitCall& call;
+  Range tokens;
+  const Matrix& rotary_table;
+  Kernels& kernels;
+
+  /// Without data for an operand that is left out.
+  Matrix operator[](auto name) const { return matrix_of(node[name]); }
+  /// Whether an output is a parameter's gradient that already holds something.
+  [[nodiscard]] bool accumulates(Out name) const;
+  [[nodiscard]] DropoutMask draw(const Mask& mask) const;
+  /// Of the rows, as far as they are run.
+  [[nodiscard]] std::int64_t sequence_length() const { return std::min(model.options.sequence_length, tokens.end); }
+  [[nodiscard]] Matrix matrix_of(ValueId id) const;
+};
+
+/// Selects the check of one kernel.
+template <class Args>
+using For = std::type_identity<Args>;
+
+}  // namespace zt

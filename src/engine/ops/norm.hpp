@@ -1,0 +1,102 @@
+#pragma once
+
+#include <ATen/ops/layer_norm.h>
+#include "engine/ops/calls.hpp"
+#include "support/error.hpp"
+
+namespace zt {
+namespace aten {
+
+/// Normalises runs of weight.numel() features. The bias may be undefined.
+inline at::Tensor norm(NormKind kind, const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
+                       float eps) {
+  const at::Tensor runs = widened(x).unflatten(1, {-1, weight.numel()});
+  const at::Tensor normalised = kind == NormKind::layer ? at::layer_norm(runs, {weight.numel()}, {}, {}, eps)
+                                                        : runs.mul(runs.square().mean({-1}, true).add(eps).rsqrt());
+  const at::Tensor scaled = normalised.mul(weight);
+  return (bias.defined() ? scaled.add(bias) : scaled).flatten(1).to(x.scalar_type());
+}
+
+}  // namespace aten
+
+inline NormKind kind_of(const op::Normalising& norm) { return norm.centered ? NormKind::layer : NormKind::rms; }
+
+inline Tensors define(const op::Norm& op, const EagerNode& node) {
+  return {aten::norm(kind_of(op), node[op.x], node[op.weight], node[op.bias], op.eps)};
+}
+
+inline void launch(const op::Norm& op, const PlacedNode& node) {
+  node.kernels.run(NormArgs{kind_of(op), op.eps, node[op.y], node[op.x], node[op.weight], node[op.bias],
+                            node[op.residual], node[op.sum]});
+}
+
+inline void launch(const op::NormBackward& op, const PlacedNode& node) {
+  const bool adds_to_weight = node.accumulates(op.weight_gradient);
+  const bool adds_to_bias = node.accumulates(op.bias_gradient);
+  expect(!node[op.weight_gradient] || !node[op.bias_gradient] || adds_to_weight == adds_to_bias,
+         "a norm's weight and bias get their first gradients together");
+  node.kernels.run(NormBackwardArgs{.kind = kind_of(op),
+                                    .eps = op.eps,
+                                    .out_gradient = node[op.y_gradient],
+                                    .in = node[op.x],
+                                    .weight = node[op.weight],
+                                    .in_gradient = node[op.x_gradient],
+                                    .residual_gradient = node[op.addend],
+                                    .weight_gradient = node[op.weight_gradient],
+                                    .bias_gradient = node[op.bias_gradient],
+                                    .accumulate = adds_to_weight || adds_to_bias});
+}
+
+inline constexpr float norm_eps = 1e-2F;
+
+/// Rows, runs in a row, and a run's width.
+inline std::array<std::array<int, 3>, 2> norm_shapes(int variant) {
+  using Shapes = std::array<std::array<int, 3>, 2>;
+  return pick(variant, Shapes{{{11, 1, 2304}, {70, 3, 64}}}, Shapes{{{37, 1, 328}, {9, 2, 24}}},
+              Shapes{{{3, 1, 8203}, {33, 3, 10}}});
+}
+
+inline void check(For<NormArgs> /*kernel*/, Trial& trial, int variant) {
+  for (const auto& [rows, runs, width] : norm_shapes(variant)) {
+    for (const NormKind kind : {NormKind::rms, NormKind::layer}) {
+      const Operand in = trial.random(rows, std::int64_t{runs} * width);
+      const Operand weight = trial.random(1, width);
+      const Operand bias = kind == NormKind::layer ? trial.random(1, width) : Operand{};
+      const Operand residual = runs == 1 ? trial.random(rows, in.columns) : Operand{};
+      const Operand sum = residual ? trial.output(rows, in.columns) : Operand{};
+      const Operand out = variant == 1 ? in : trial.output(rows, in.columns);
+      trial.kernels().run(NormArgs{kind, norm_eps, out, in, weight, bias, residual, sum});
+      const Tensor x =
+          residual ? host(in).add(host(residual)).to(aten::scalar_type(trial.dtype())).to(at::kDouble) : host(in);
+      compare(trial, "sum", sum, x);
+      compare(trial, "out", out, aten::norm(kind, x, host_vector(weight), host_vector(bias), norm_eps));
+    }
+  }
+}
+
+inline void check(For<NormBackwardArgs> /*kernel*/, Trial& trial, int variant) {
+  for (const auto& [rows, runs, width] : norm_shapes(variant)) {
+    for (const NormKind kind : {NormKind::rms, NormKind::layer}) {
+      const Operand in = trial.random(rows, std::int64_t{runs} * width);
+      const Operand weight = trial.random(1, width);
+      const Operand for_out = trial.random(rows, in.columns);
+      const Operand for_residual = runs == 1 ? trial.random(rows, in.columns) : Operand{};
+      const Operand for_in = variant == 1 ? for_out : trial.output(rows, in.columns);
+      const bool accumulate = variant != 2;
+      const bool frozen = variant == 1 && runs == 1;
+      const Operand for_weight = frozen ? Operand{} : trial.output(1, width, DType::f32, accumulate);
+      const Operand for_bias = kind == NormKind::rms ? Operand{} : trial.output(1, width, trial.dtype(), accumulate);
+      trial.kernels().run(NormBackwardArgs{kind, norm_eps, for_out, in, weight, for_in, for_residual, for_weight,
+                                           for_bias, accumulate});
+      const Tensor x = leaf(host(in));
+      const Tensor w = leaf(host_vector(weight));
+      const Tensor b = for_bias ? leaf(host_vector(weight)) : Tensor();
+      aten::norm(kind, x, w, b, norm_eps).backward(host(for_out));
+      compare(trial, "in_gradient", for_in, for_residual ? x.grad().add(host(for_residual)) : x.grad());
+      compare_sum(trial, "weight_gradient", for_weight, w.grad());
+      if (for_bias) compare_sum(trial, "bias_gradient", for_bias, b.grad());
+    }
+  }
+}
+
+}  // namespace zt

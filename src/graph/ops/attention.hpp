@@ -1,0 +1,120 @@
+#pragma once
+
+#include <algorithm>
+#include "graph/rules.hpp"
+
+namespace zt {
+namespace op {
+
+/// Causal attention, which stays within each packed example.
+struct Attending {
+  static constexpr In query{0}, key{1}, value{2};
+  std::int64_t head_dim = 0;
+  std::int64_t window = 0;  ///< 0 is no limit.
+  float scale = 1;
+  Mask mask;
+
+  /// What it asks of a GPU.
+  [[nodiscard]] AttentionProblem problem(const SizedNode& node) const {
+    const CompileOptions& options = node.options;
+    return {.dtype = options.dtype,
+            .rows = options.rows,
+            .sequence_length = options.sequence_length,
+            .heads = node.columns(query) / head_dim,
+            .kv_heads = node.columns(key) / head_dim,
+            .head_dim = head_dim,
+            .window = window,
+            .segments = most_segments_per_call(options.rows, options.sequence_length, options.examples_per_row),
+            .drops = mask.probability > 0 && node.phase != Phase::evaluate};
+  }
+
+  [[nodiscard]] bool has_whole_heads(const NodeView& node) const {
+    return node.all_have(node.columns(key), value) && node.columns(key) % head_dim == 0 &&
+           node.columns(query) % node.columns(key) == 0;
+  }
+
+  /// The backward pass has five products, against the forward's two.
+  [[nodiscard]] Cost cost_of(const SizedNode& node, bool backward) const {
+    const auto length = static_cast<double>(node.options.sequence_length);
+    const double seen = window > 0 ? std::min(length, static_cast<double>(window)) : length;
+    const double keys_per_query = seen - (seen * (seen - 1) / (2 * length));
+    const std::optional<GpuTarget>& gpu = node.options.gpu;
+    return {(backward ? 10 : 4) * static_cast<double>(node.elements(query)) * keys_per_query,
+            gpu ? attention_workspace_bytes(problem(node), *gpu, backward) : 0};
+  }
+};
+
+struct AttentionBackward : Attending {
+  static constexpr In y{3}, log_sum_exp{4}, y_gradient{5};
+  static constexpr Out query_gradient{0}, key_gradient{1}, value_gradient{2};
+  static constexpr Traits traits{"attention backward", Reach::sequence, Selective::recomputes, no_addend};
+
+  [[nodiscard]] bool fits(const NodeView& node) const {
+    return has_whole_heads(node) &&
+           node.all_have(node.columns(log_sum_exp) * head_dim, query, y, y_gradient, query_gradient) &&
+           node.all_have(node.columns(key), key_gradient, value_gradient);
+  }
+  static Aliases aliases(const NodeView& /*node*/) { return {}; }
+  [[nodiscard]] Cost cost(const SizedNode& node) const { return cost_of(node, true); }
+};
+
+struct Attention : Attending {
+  static constexpr Out y{0}, log_sum_exp{1};
+  static constexpr Traits traits{"attention", Reach::sequence, Selective::keeps, no_addend};
+
+  [[nodiscard]] bool fits(const NodeView& node) const {
+    return has_whole_heads(node) && node.all_have(node.columns(log_sum_exp) * head_dim, query, y);
+  }
+  static Aliases aliases(const NodeView& /*node*/) { return {}; }
+  [[nodiscard]] Cost cost(const SizedNode& node) const { return cost_of(node, false); }
+
+  [[nodiscard]] Saved saved(const SizedNode& node) const {
+    constexpr std::int64_t fp32_bytes = size_of(DType::f32);
+    const std::int64_t elements = node.elements(query);
+    const std::int64_t scores = node.options.tokens() * node.options.sequence_length;
+    if (mask.probability > 0) {
+      return {{}, (3 * elements * fp32_bytes) + (scores * node.columns(log_sum_exp) * ((2 * fp32_bytes) + 1))};
+    }
+    const bool widened = node.is_16_bit() && !node.options.gpu;
+    return {{}, ((widened ? 4 : 3) * elements + scores) * (widened ? fp32_bytes : size_of(node.options.dtype))};
+  }
+
+  void differentiate(const Backward& backward) const {
+    using Back = AttentionBackward;
+    backward.emit({Back{*this},
+                   {{query, backward[query]},
+                    {key, backward[key]},
+                    {value, backward[value]},
+                    {Back::y, backward[y]},
+                    {Back::log_sum_exp, backward[log_sum_exp]},
+                    {Back::y_gradient, backward.gradient(y)},
+                    {Back::query_gradient, backward[query]},
+                    {Back::key_gradient, backward[key]},
+                    {Back::value_gradient, backward[value]}}});
+  }
+};
+
+}  // namespace op
+
+struct AttentionOptions {
+  std::int64_t head_dim = 0;
+  std::int64_t window = 0;  ///< 0 is no limit.
+  float scale = 1;
+  float dropout = 0;
+};
+
+/// With fewer key heads than query heads it is grouped-query attention.
+inline Value attention(Value query, Value key, Value value, const AttentionOptions& options) {
+  using op::Attention;
+  Builder& builder = *query.builder;
+  const Attention attend{{options.head_dim, options.window, options.scale, builder.new_mask(options.dropout)}};
+  const ValueId sums = builder.graph().values.add({ValueInfo::Kind::statistic, query.columns / options.head_dim});
+  return builder.add({attend,
+                      {{Attention::query, query.id},
+                       {Attention::key, key.id},
+                       {Attention::value, value.id},
+                       {Attention::log_sum_exp, sums}}},
+                     query.columns);
+}
+
+}  // namespace zt

@@ -1,0 +1,76 @@
+#pragma once
+
+#include "graph/rules.hpp"
+
+namespace zt {
+namespace op {
+
+struct Normalising {
+  bool centered = false;  ///< Layer norm; otherwise RMS norm.
+  float eps = 0;
+};
+
+/// Each of its outputs may be left out. The addend goes to x's gradient.
+struct NormBackward : Normalising {
+  static constexpr In y_gradient{0}, x{1}, weight{2}, addend{3};
+  static constexpr Out x_gradient{0}, weight_gradient{1}, bias_gradient{2};
+  static constexpr Traits traits{"norm backward", Reach::token, Selective::recomputes, addend};
+
+  static bool fits(const NodeView& node) {
+    return node.all_have(node.columns(x), y_gradient, addend, x_gradient) &&
+           node.all_have(node.columns(weight), weight_gradient, bias_gradient) &&
+           node.columns(x) % node.columns(weight) == 0;
+  }
+  static Aliases aliases(const NodeView& /*node*/) { return {}; }
+  static Cost cost(const SizedNode& node) { return node.pass_over(x); }
+};
+
+/// sum = x + residual, and y = its norm * weight + bias, in runs as wide as the weight. Only fusion gives it a
+/// residual.
+struct Norm : Normalising {
+  static constexpr In x{0}, weight{1}, bias{2}, residual{3};
+  static constexpr Out y{0}, sum{1};
+  static constexpr Traits traits{"norm", Reach::token, Selective::recomputes, no_addend};
+
+  static bool fits(const NodeView& node) {
+    return node.all_have(node.columns(x), residual, y, sum) && node.all_have(node.columns(weight), bias) &&
+           node.columns(x) % node.columns(weight) == 0;
+  }
+  static Aliases aliases(const NodeView& /*node*/) { return {}; }
+  static Cost cost(const SizedNode& node) { return node.pass_over(x); }
+  static Saved saved(const SizedNode& node) {
+    const std::int64_t wide_bytes = node.elements(x) * size_of(DType::f32);
+    return node.is_16_bit() ? Saved{{}, 2 * wide_bytes} : Saved{{x}, wide_bytes};
+  }
+  void differentiate(const Backward& backward) const {
+    using Back = NormBackward;
+    backward.emit({Back{*this},
+                   {{Back::y_gradient, backward.gradient(y)},
+                    {Back::x, backward[x]},
+                    {Back::weight, backward[weight]},
+                    {Back::x_gradient, backward.if_needed(x)},
+                    {Back::weight_gradient, backward.if_needed(weight)},
+                    {Back::bias_gradient, backward.if_needed(bias)}}});
+  }
+};
+
+}  // namespace op
+
+inline Value norm(const Scope& module, Value x, const op::Normalising& kind, std::int64_t width) {
+  using op::Norm;
+  Builder& builder = *x.builder;
+  const ValueId weight = builder.weight(module.path + ".weight", {width}, {.value = 1});
+  const ValueId bias = kind.centered ? builder.weight(module.path + ".bias", {width}, {}) : ValueId();
+  return builder.add({Norm{kind}, {{Norm::x, x.id}, {Norm::weight, weight}, {Norm::bias, bias}}}, x.columns);
+}
+
+/// Normalises runs of `width` columns; 0 is the whole row.
+inline Value rms_norm(const Scope& module, Value x, float eps, std::int64_t width = 0) {
+  return norm(module, x, {.eps = eps}, width > 0 ? width : x.columns);
+}
+
+inline Value layer_norm(const Scope& module, Value x, float eps) {
+  return norm(module, x, {.centered = true, .eps = eps}, x.columns);
+}
+
+}  // namespace zt

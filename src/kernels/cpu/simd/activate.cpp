@@ -1,0 +1,83 @@
+#include "kernels/ops/activate.hpp"
+#include "kernels/cpu/simd/simd.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace zt::ZT_SIMD {
+namespace {
+
+struct Activated {
+  Vec value;
+  Vec slope;
+};
+
+/// x * sigmoid(inner), given the derivative of `inner`.
+HWY_INLINE Activated gated(Vec x, Vec inner, Vec inner_slope) {
+  const Vec small = exponential(hn::Neg(hn::Abs(inner)));
+  const Vec upper = all(1) / (all(1) + small);
+  const Vec lower = small * upper;
+  const Vec gate = hn::IfThenElse(inner < all(0), lower, upper);
+  return {x * gate, hn::MulAdd(x * (lower * upper), inner_slope, gate)};
+}
+
+/// The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, good to 1e-7.
+HWY_INLINE Activated gelu(Vec x) {
+  const Vec bell = exponential(all(-0.5F) * x * x);
+  const Vec t = all(1) / hn::MulAdd(hn::Abs(x), all(0.3275911F * inverse_sqrt_2), all(1));
+  Vec series = hn::MulAdd(t, all(1.061405429F), all(-1.453152027F));
+  series = hn::MulAdd(series, t, all(1.421413741F));
+  series = hn::MulAdd(series, t, all(-0.284496736F));
+  series = hn::MulAdd(series, t, all(0.254829592F));
+  const Vec tail = all(0.5F) * series * t * bell;
+  const Vec below = hn::IfThenElse(x < all(0), tail, all(1) - tail);
+  return {x * below, hn::MulAdd(x * all(inverse_sqrt_2_pi), bell, below)};
+}
+
+HWY_INLINE Activated activated(Activation activation, Vec x) {
+  if (HWY_LIKELY(activation == Activation::silu)) return gated(x, x, all(1));
+  if (activation == Activation::gelu) return gelu(x);
+  if (activation == Activation::gelu_tanh) {
+    return gated(x, x * hn::MulAdd(x * x, all(gelu_cubic), all(gelu_linear)),
+                 hn::MulAdd(x * x, all(3 * gelu_cubic), all(gelu_linear)));
+  }
+  if (activation == Activation::relu) {
+    return {hn::IfThenZeroElse(x < all(0), x), hn::IfThenZeroElse(x <= all(0), all(1))};
+  }
+  return {x, all(1)};
+}
+
+}  // namespace
+
+template <>
+void run(Workers& workers, const ActivationArgs& args) {
+  for_rows(workers, args.in, [&](Index row, Range columns) {
+    const Activation kind = args.activation;
+    const Row in = row_of(args.in, row);
+    const Row factor = row_of(args.factor, row);
+    const Row out = row_of(args.out, row);
+    for_spans(columns, [&](Span at) {
+      const Vec value = activated(kind, in[at]).value;
+      out.set(at, factor ? value * factor[at] : value);
+    });
+  });
+}
+
+template <>
+void run(Workers& workers, const ActivationBackwardArgs& args) {
+  for_rows(workers, args.in, [&](Index row, Range columns) {
+    const Activation kind = args.activation;
+    const Row in = row_of(args.in, row);
+    const Row factor = row_of(args.factor, row);
+    const Row out_gradient = row_of(args.out_gradient, row);
+    const Row in_gradient = row_of(args.in_gradient, row);
+    const Row factor_gradient = row_of(args.factor_gradient, row);
+    for_spans(columns, [&](Span at) {
+      const Activated result = activated(kind, in[at]);
+      const Vec gradient = out_gradient[at];
+      in_gradient.set(at, (factor ? gradient * factor[at] : gradient) * result.slope);
+      if (factor_gradient) factor_gradient.set(at, gradient * result.value);
+    });
+  });
+}
+
+}  // namespace zt::ZT_SIMD
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "kernels/operands.hpp"
+
+namespace zt {
+
+/// out = a_scale * a + b_scale * b, with b optional. All three dtypes may differ, so it also copies and converts.
+struct CombineArgs {
+  static constexpr const char* name = "combine";
+  Matrix out, a, b;
+  float a_scale = 1;
+  float b_scale = 1;
+
+  [[nodiscard]] auto addresses() const { return addresses_of(out, a, b); }
+  void check(auto require) const { require(shaped_like(out, {a, b}), "combined matrices have one shape"); }
+};
+
+}  // namespace zt

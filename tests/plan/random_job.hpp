@@ -1,0 +1,103 @@
+#pragma once
+
+// Tiny models of every family, compiled as a run would, under any settings of the planner.
+
+#include <fmt/format.h>
+
+#include "models/models.hpp"
+#include "support/random.hpp"
+#include "tests/plan/synthetic.hpp"
+
+namespace zt::synthetic {
+
+struct RandomJob {
+  Config config;
+  CompiledModel compiled;
+  int world_size = 1;
+};
+
+/// Seeded choices.
+struct Dice {
+  std::uint64_t seed = 0;
+  std::uint64_t throws = 0;
+
+  int between(int low, int high) {
+    return low + static_cast<int>(mix(seed, throws++) % static_cast<std::uint64_t>(high - low + 1));
+  }
+  bool one_in(int count) { return between(1, count) == 1; }
+  template <class T>
+  T among(std::initializer_list<T> values) {
+    return values.begin()[between(0, static_cast<int>(values.size()) - 1)];
+  }
+};
+
+inline void draw_model(Dice& dice, int blocks, Config& config) {
+  ModelConfig& model = config.model;
+  const auto set = [&](const char* key, const auto& value) { model.keys[key] = fmt::format("{}", value); };
+  model.type = dice.among({"llama", "mistral", "qwen2", "qwen3", "gpt2"});
+  set("num_hidden_layers", blocks);
+  set("hidden_size", 2 * dice.between(2, 12));
+  set("num_attention_heads", 2);
+  set("vocab_size", dice.between(5, 200));
+  set("tie_word_embeddings", dice.one_in(2));
+  if (model.type != "gpt2") {
+    set("intermediate_size", dice.between(5, 53));
+    set("num_key_value_heads", dice.between(1, 2));
+    set("head_dim", 2 * dice.between(1, 4));
+    set("attention_dropout", dice.among({0.0, 0.1}));
+  }
+  if (dice.one_in(5)) {
+    config.lora = LoraConfig{dice.between(1, 3), 2, {"all-linear"}};
+    return;
+  }
+  if (dice.one_in(5)) model.freeze.emplace_back(model.type == "gpt2" ? "*.ln_[12].*" : "*_layernorm.*");
+  if (dice.one_in(4)) model.freeze.push_back(fmt::format("*.{}.*", dice.between(0, blocks - 1)));
+  if (dice.one_in(4)) model.freeze.emplace_back(model.type == "gpt2" ? "*.w[tp]e.*" : "*.embed_tokens.*");
+}
+
+/// A job of up to 64 ranks that can be planned, with every setting drawn from the seed.
+inline RandomJob random_job(std::uint64_t seed) {
+  Dice dice{.seed = mix(seed, 0x10bU)};
+  const int stages = dice.among({1, 1, 2, 2, 2, 3, 3, 4, 5, 8});
+  const int replicas = dice.one_in(8) ? dice.between(1, 64 / stages) : dice.among({1, 2, 3, 4, 4, 6});
+  const auto schedule =
+      dice.among({Schedule::one_f_one_b, Schedule::gpipe, Schedule::interleaved, Schedule::zero_bubble});
+  const int chunks = schedule == Schedule::interleaved ? dice.between(2, stages > 3 ? 2 : 3) : 1;
+  const int blocks = (stages * chunks) + dice.between(0, 2);
+
+  Config made = config(dice.between(0, 3), stages, dice.between(1, dice.one_in(4) ? 9 : 4));
+  draw_model(dice, blocks, made);
+  made.precision.dtype = dice.among({DType::f32, DType::bf16, DType::f16});
+  made.compile = dice.one_in(5) ? CompileMode::off : CompileMode::standard;
+  made.activation_checkpointing =
+      dice.among({CheckpointingMode::none, CheckpointingMode::selective, CheckpointingMode::full});
+  made.pipeline.schedule = schedule;
+  made.pipeline.chunks = chunks;
+  made.pipeline.partition =
+      dice.among({Partition::balanced, Partition::parameters, Partition::uniform, Partition::listed});
+  if (made.pipeline.partition == Partition::listed) {
+    made.pipeline.blocks_per_stage.assign(stages, chunks);
+    made.pipeline.blocks_per_stage[dice.between(0, stages - 1)] += blocks - (stages * chunks);
+  }
+  for (int size = dice.between(0, replicas); size > 0 && made.zero.shard_size == 0; --size) {
+    if (replicas % size == 0) made.zero.shard_size = size;
+  }
+  made.zero.round_robin_gradients = dice.one_in(3);
+  made.zero.overlap_comm = !dice.one_in(4);
+  made.zero.contiguous_gradients = !dice.one_in(5);
+  made.zero.reduce_bucket_size = dice.among<std::int64_t>({25'000'000, 25'000'000, 5000, 900});
+  made.zero.prefetch_units = dice.between(0, 3);
+  made.precision.main_grad = !dice.one_in(4);
+  made.precision.reduce_dtype = dice.among({DType::f32, DType::f32, DType::bf16, DType::f16});
+  made.optimizer.type = dice.one_in(4) ? OptimizerType::sgd : OptimizerType::adamw;
+  made.optimizer.momentum = dice.one_in(2) ? 0.9 : 0.0;
+
+  Problems problems;
+  const std::optional<Model> model = build_model(made, {}, problems);
+  problems.raise_if_any();
+  CompileOptions options = compile_options(made, std::nullopt, 1);
+  options.loss_chunk_tokens = dice.among({0, 5});
+  return {std::move(made), compile(model.value_or(Model{}), options), stages * replicas};
+}
+
+}  // namespace zt::synthetic
