@@ -19,7 +19,7 @@ Activation read_activation(Settings& settings, const std::string& key, const std
 }
 
 SpecialIds read_special_tokens(Settings& settings, std::int64_t vocab_size, std::optional<std::int64_t> bos,
-                               std::optional<std::int64_t> eos) {
+                               std::optional<std::int64_t> eos, std::optional<std::int64_t> padding) {
   const auto one_id = [&](const std::string& key, std::optional<std::int64_t> fallback) {
     const std::vector<std::int32_t> ids = settings.token_ids(key, fallback, vocab_size);
     if (ids.size() > 1) settings.complain({key}, settings.show(key) + " must be one token id");
@@ -28,7 +28,7 @@ SpecialIds read_special_tokens(Settings& settings, std::int64_t vocab_size, std:
   // Early Llama files say -1, which PyTorch's embedding counts from the end.
   if (settings.value_of("pad_token_id") == "-1") settings.record("pad_token_id", std::to_string(vocab_size - 1));
   one_id("bos_token_id", bos);  // Only the trained model's config.json needs it.
-  return {settings.token_ids("eos_token_id", eos, vocab_size), one_id("pad_token_id", {})};
+  return {settings.token_ids("eos_token_id", eos, vocab_size), one_id("pad_token_id", padding)};
 }
 
 void require_multiple(Settings& settings, const std::string& key, std::int64_t value, const std::string& divisor_key,

@@ -13,17 +13,27 @@
 
 namespace zt {
 
+/// A model of which the language model is one part, described by its text_config.
+struct Whole {
+  std::string_view type;
+  std::string_view architecture;
+  bool tied_by_default = true;
+};
+
 struct Family {
   std::string_view type;
   std::string_view architecture;  ///< Transformers' class.
   /// Reads its keys, and returns nothing if they are not sound.
   std::optional<Model> (*build)(Settings&);
+  Whole whole;
   bool stores_transposed = false;  ///< The blocks' linear layers have weights of [in, out].
   std::string_view lora_target;    ///< The default, where there is no q_proj or v_proj.
 };
 
-extern const Family llama, mistral, qwen2, qwen3, gpt2;
-inline constexpr std::array families{&llama, &mistral, &qwen2, &qwen3, &gpt2};
+extern const Family llama, mistral, ministral3, qwen2, qwen3, qwen3_5, gemma3, gemma4, phi3, smollm3, granite, olmo3,
+    gpt2;
+inline constexpr std::array families{&llama,  &mistral, &ministral3, &qwen2,   &qwen3, &qwen3_5, &gemma3,
+                                     &gemma4, &phi3,    &smollm3,    &granite, &olmo3, &gpt2};
 
 // What they share.
 
@@ -38,18 +48,10 @@ struct SpecialIds {
 };
 
 SpecialIds read_special_tokens(Settings& settings, std::int64_t vocab_size, std::optional<std::int64_t> bos,
-                               std::optional<std::int64_t> eos);
+                               std::optional<std::int64_t> eos, std::optional<std::int64_t> padding = {});
 
 /// Reports it unless the value of `key` is a multiple of that of `divisor_key`.
 void require_multiple(Settings& settings, const std::string& key, std::int64_t value, const std::string& divisor_key,
                       std::int64_t divisor);
-
-struct RotarySettings {
-  Rotation rotation;
-  std::int64_t longest_sequence = 0;  ///< 0 if there is no limit.
-};
-
-/// Reads rotary's base and scaling as either Transformers 4 or 5 writes them, and records them for both.
-RotarySettings read_rotary(Settings& settings, std::int64_t head_dim, std::int64_t max_positions);
 
 }  // namespace zt

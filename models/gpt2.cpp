@@ -107,7 +107,7 @@ std::optional<Model> build(Settings& settings) {
   cross_entropy(linear(gpt.tied ? root / "wte" : builder.scope("lm_head"), x, gpt.vocab_size));
 
   Model model = std::move(builder).finish();
-  model.longest_sequence = gpt.positions;
+  model.longest_sequence = model.trained_length = gpt.positions;
   model.vocab_size = gpt.vocab_size;
   model.hidden_size = gpt.width;
   model.eos_ids = tokens.eos;

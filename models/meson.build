@@ -1,15 +1,24 @@
 models_sources = files(
   'decoder.cpp',
   'families.cpp',
+  'gemma.cpp',
+  'gemma3.cpp',
+  'gemma4.cpp',
   'gpt2.cpp',
+  'granite.cpp',
   'llama.cpp',
+  'ministral3.cpp',
   'mistral.cpp',
   'models.cpp',
+  'olmo3.cpp',
+  'phi3.cpp',
   'qwen2.cpp',
   'qwen3.cpp',
+  'qwen3_5.cpp',
   'rotary.cpp',
   'settings.cpp',
   'shrink.cpp',
+  'smollm3.cpp',
 )
 
 models_uses = [graph_dep, config_dep]

@@ -1,7 +1,5 @@
 // Mistral: Llama without biases, and with a sliding window in every layer.
 
-#include <algorithm>
-
 #include "models/decoder.hpp"
 
 namespace zt {
@@ -14,13 +12,14 @@ std::optional<Model> build(Settings& settings) {
                                             .kv_heads = 8,
                                             .bos_id = 1,
                                             .eos_id = 2});
-  std::ranges::fill(decoder.windows, settings.optional_size("sliding_window", 4096).value_or(0));
+  const std::int64_t window = settings.optional_size("sliding_window", 4096).value_or(0);
+  for (Layer& layer : decoder.layers) layer.window = window;
   settings.refuse("layer_types", "null", "it makes the model a Ministral, which is another architecture");
   return build_decoder(settings, decoder);
 }
 
 }  // namespace
 
-const Family mistral{"mistral", "MistralForCausalLM", build};
+const Family mistral{"mistral", "MistralForCausalLM", build, {"mistral3", "Mistral3ForConditionalGeneration"}};
 
 }  // namespace zt

@@ -4,6 +4,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -21,44 +22,70 @@ std::vector<std::string> model_types() {
   return types;
 }
 
+std::string as_json(std::string_view text) { return fmt::format("\"{}\"", text); }
+
+const Family* family_named(const std::string& json) {
+  const auto* found =
+      std::ranges::find_if(families, [&](const Family* family) { return json == as_json(family->type); });
+  if (found == families.end()) {
+    found = std::ranges::find_if(families, [&](const Family* family) {
+      return !family->whole.type.empty() && json == as_json(family->whole.type);
+    });
+  }
+  return found == families.end() ? nullptr : *found;
+}
+
+/// "the nearest is qwen3, and the architectures are ..."
+std::string list_families(const std::string& json) {
+  const std::vector<std::string> types = model_types();
+  const std::string name = json.substr(1, json.size() - 2);
+  const auto shared = [&](const std::string& type) { return std::ranges::mismatch(type, name).in1 - type.begin(); };
+  std::string nearest = std::ranges::max(types, {}, shared);
+  if (shared(nearest) < 3) nearest = closest(name, types).value_or("");
+  return fmt::format("{}the architectures are {}",
+                     nearest.empty() ? "" : fmt::format("the nearest is {}, and ", nearest), fmt::join(types, ", "));
+}
+
 const Family* find_family(Settings& settings, Problems& problems) {
   const Config& config = settings.config();
   const std::string& asked = config.model.type;
   const bool inherited = settings.has("model_type");
-  const std::string type = inherited ? settings.value_of("model_type") : fmt::format("\"{}\"", asked);
-  if (inherited && !asked.empty() && type != fmt::format("\"{}\"", asked)) {
+  const std::string type = inherited ? settings.value_of("model_type") : as_json(asked);
+  const Family* family = family_named(type);
+  if (inherited && !asked.empty() && type != as_json(asked) &&
+      (family == nullptr || family != family_named(as_json(asked)))) {
     problems.add(config.origin("model.type"), fmt::format("model.type = \"{}\" disagrees with {}; remove model.type",
                                                           asked, settings.show("model_type")));
     return nullptr;
   }
-  for (const Family* family : families) {
-    if (type == fmt::format("\"{}\"", family->type)) return family;
-  }
-  const std::string known = fmt::format("{}", fmt::join(model_types(), ", "));
+  if (family != nullptr) return family;
   if (inherited) {
     settings.complain({"model_type"},
-                      fmt::format("{} is not supported; the architectures are {}", settings.show("model_type"), known));
+                      fmt::format("{} is not supported; {}", settings.show("model_type"), list_families(type)));
   } else if (asked.empty()) {
-    settings.complain({}, fmt::format("nothing names the architecture; set model.type to one of {}", known));
+    settings.complain(
+        {}, fmt::format("nothing names the architecture; set model.type to one of {}", fmt::join(model_types(), ", ")));
   } else {
     problems.add(config.origin("model.type"),
-                 fmt::format("model.type = {} is not supported; the architectures are {}", type, known));
+                 fmt::format("model.type = {} is not supported; {}", type, list_families(type)));
   }
   return nullptr;
 }
 
 /// A classifier, or a class from the repository's own code, can share a family's model_type and compute otherwise.
-void refuse_other_classes(Settings& settings, const Family& family) {
+void refuse_other_classes(Settings& settings, std::string_view architecture) {
   settings.pass_on({"architectures"});
   const std::string classes = lower_case(settings.value_of("architectures"));
   const auto is_listed = [&](const Family* other) {
-    return classes.find(fmt::format("\"{}\"", lower_case(other->architecture))) != std::string::npos ||
+    return std::ranges::any_of(
+               std::array{other->architecture, other->whole.architecture},
+               [&](std::string_view name) { return classes.find(as_json(lower_case(name))) != std::string::npos; }) ||
            classes.find(fmt::format("\"{}model\"", other->type)) != std::string::npos;
   };
   if (classes == "null" || classes == "[]" || std::ranges::any_of(families, is_listed)) return;
   settings.complain({"architectures"},
                     fmt::format("{} is not supported; if these weights are a {}'s, set model.architectures = [\"{}\"]",
-                                settings.show("architectures"), family.architecture, family.architecture));
+                                settings.show("architectures"), architecture, architecture));
 }
 
 void refuse_other_arithmetic(Settings& settings) {
@@ -69,19 +96,28 @@ void refuse_other_arithmetic(Settings& settings) {
   settings.pass_on({"model_type", "use_cache"});
 }
 
+/// Turns from a model that is more than a language model to that part of it, and returns the part's family.
+const Family* enter_language_model(Settings& settings, const Whole& whole) {
+  refuse_other_classes(settings, whole.architecture);
+  refuse_other_arithmetic(settings);
+  settings.enter_text_config(whole.tied_by_default);
+  const Family* family =
+      family_named(settings.has("model_type") ? settings.value_of("model_type") : as_json(whole.type));
+  if (family != nullptr && family->whole.type == whole.type) return family;
+  settings.complain({}, fmt::format("in text_config, {} is not supported as the language model of {}",
+                                    settings.show("model_type"), whole.type));
+  return nullptr;
+}
+
 std::string complete_config(Settings& settings, const Family& family) {
   const DType dtype = settings.config().precision.dtype;
   std::string dtype_name = "\"float32\"";
   if (dtype != DType::f32) dtype_name = dtype == DType::bf16 ? "\"bfloat16\"" : "\"float16\"";
   settings.record("model_type", fmt::format("\"{}\"", family.type));
-  settings.record("architectures", fmt::format("[\"{}\"]", family.architecture));
+  if (!settings.is_text_config()) settings.record("architectures", fmt::format("[\"{}\"]", family.architecture));
   settings.record("dtype", dtype_name);
   settings.record("torch_dtype", dtype_name);
-  // These describe the folder that the model came from.
-  for (const char* key :
-       {"_name_or_path", "auto_map", "transformers_version", "transformers_weights", "transformers.js_config"}) {
-    settings.disinherit(key);
-  }
+  for (const char* key : Settings::keys_of_the_folder) settings.disinherit(key);
   return settings.json();
 }
 
@@ -157,8 +193,11 @@ std::optional<Model> build_model(const Config& config, const std::filesystem::pa
   }
   Settings& settings = *loaded;
   const Family* family = find_family(settings, problems);
+  if (family != nullptr && !folder.empty() && settings.value_of("model_type") == as_json(family->whole.type)) {
+    family = enter_language_model(settings, family->whole);
+  }
   if (family == nullptr) return std::nullopt;
-  refuse_other_classes(settings, *family);
+  refuse_other_classes(settings, family->architecture);
   refuse_other_arithmetic(settings);
   for (const auto& [key, id] : token_ids) {
     if (!settings.is_inline(key)) settings.record(key, std::to_string(id));
@@ -168,6 +207,13 @@ std::optional<Model> build_model(const Config& config, const std::filesystem::pa
   if (!model) return std::nullopt;
   model->type = family->type;
   model->config_json = complete_config(settings, *family);
+  if (!folder.empty() && config.data.sequence_length > model->trained_length) {
+    model->notices.push_back(
+        fmt::format("data.sequence_length = {} is beyond the {} positions that this model was trained on, so it has "
+                    "yet to learn the rest; "
+                    "shorten the rows, or to extend it set model.rope_scaling and model.max_position_embeddings",
+                    config.data.sequence_length, model->trained_length));
+  }
   if (config.lora) apply_lora(config, *family, *config.lora, *model, problems);
   apply_freeze(config, *model, problems);
   if (!settings.sound()) return std::nullopt;

@@ -16,7 +16,10 @@ namespace {
 constexpr std::int64_t config_limit_bytes = std::int64_t{4} << 20;
 
 /// Only these tables are read key by key. Any other passes on whole, whatever its keys' names.
-bool is_opened(const std::string& key) { return key == "rope_parameters" || key == "rope_scaling"; }
+bool is_opened(const std::string& key) {
+  return key == "rope_parameters" || key == "rope_scaling" || key == "rope_parameters.full_attention" ||
+         key == "rope_parameters.sliding_attention";
+}
 
 constexpr std::size_t longest_shown_bytes = 60;
 
@@ -28,6 +31,22 @@ Datum scalar(const Json& value, bool is_inline) {
 
 bool is_among(const Json& value, const std::vector<std::string>& allowed) {
   return value.is_string() && std::ranges::count(allowed, value.get<std::string>()) > 0;
+}
+
+/// Where a key lies in the whole of config.json.
+Json::json_pointer pointer_to(const std::string& key) {
+  for (std::size_t dot = key.rfind('.'); dot != std::string::npos && dot > 0; dot = key.rfind('.', dot - 1)) {
+    if (is_opened(key.substr(0, dot))) return pointer_to(key.substr(0, dot)) / key.substr(dot + 1);
+  }
+  return Json::json_pointer() / key;
+}
+
+void set_at(Json& whole, const Json::json_pointer& where, const Json& value) {
+  if (const Json::json_pointer table = where.parent_pointer();
+      !table.empty() && !(whole.contains(table) && whole[table].is_object())) {
+    set_at(whole, table, Json::object());
+  }
+  whole[where] = value;
 }
 
 }  // namespace
@@ -79,6 +98,33 @@ void Settings::erase(const std::string& key, bool inline_too) {
 }
 
 void Settings::disinherit(const std::string& key) { erase(key, false); }
+
+void Settings::assume(const std::string& key, const std::string& value) {
+  if (has(key)) return;
+  erase(key, true);
+  insert(key, Json::parse(value), "");
+  for (const std::string& name : keys_under(key)) entries_[name]->spelling.clear();
+}
+
+void Settings::enter_text_config(bool tied_by_default) {
+  outer_ = std::make_unique<Json>(read_json(file_, config_limit_bytes));
+  Json inner = outer_->value("text_config", Json());
+  if (!inner.is_object() && !inner.is_null()) complain({}, show("text_config") + " must be a table");
+  if (!inner.is_object()) inner = Json::object();
+  // The head belongs to the whole model, and some files name the special tokens only there.
+  inner["tie_word_embeddings"] =
+      outer_->value("tie_word_embeddings", inner.value("tie_word_embeddings", Json(tied_by_default)));
+  for (const char* key : {"bos_token_id", "eos_token_id"}) {
+    if (!inner.contains(key) && outer_->contains(key)) inner[key] = outer_->at(key);
+  }
+  std::erase_if(entries_, [](const auto& entry) { return entry.second->inline_key.empty(); });
+  for (const auto& [key, value] : inner.items()) {
+    if (!config_.model.keys.contains(key) || is_opened(key)) insert(key, value, "");
+  }
+  for (const auto& [key, text] : config_.model.keys) {
+    if (is_opened(key) && Json::parse(text).is_object()) insert(key, Json::parse(text), key);
+  }
+}
 
 void Settings::rename(const std::string& from, const std::string& to) {
   declared_.push_back(from);
@@ -189,6 +235,18 @@ std::vector<std::string> Settings::choices(const std::string& key, const std::ve
   return value.get<std::vector<std::string>>();
 }
 
+std::vector<double> Settings::numbers(const std::string& key) {
+  declared_.push_back(key);
+  if (!has(key)) return {};
+  const Json& value = read(key, {});
+  const auto is_number = [](const Json& item) {
+    return item.is_number() && item >= 0 && item <= std::numeric_limits<float>::max();
+  };
+  if (!value.is_array() || !std::all_of(value.begin(), value.end(), is_number))
+    reject(key, Json::array(), "a list of numbers from 0 up");
+  return value.get<std::vector<double>>();
+}
+
 std::vector<std::int32_t> Settings::token_ids(const std::string& key, std::optional<std::int64_t> fallback,
                                               std::int64_t vocab_size) {
   Json& value = read(key, fallback ? Json(*fallback) : Json());
@@ -266,15 +324,16 @@ void Settings::report_unknown_keys(const std::string& type) {
 
 std::string Settings::json() const {
   Json whole = Json::object();
-  for (const auto& [key, entry] : entries_) {
-    const std::string table = key.substr(0, key.find('.'));
-    if (table != key && is_opened(table)) {
-      whole[table][key.substr(table.size() + 1)] = entry->value;
-    } else {
-      whole[key] = entry->value;
-    }
+  for (const auto& [key, entry] : entries_) set_at(whole, pointer_to(key), entry->value);
+  if (!outer_) return format_json(whole, 2) + "\n";
+  Json outer = *outer_;
+  for (const char* key : {"tie_word_embeddings", "dtype", "torch_dtype"}) outer[key] = whole.value(key, Json());
+  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", "vocab_size"}) {
+    if (is_inline(key) && outer.contains(key)) outer[key] = whole[key];
   }
-  return format_json(whole, 2) + "\n";
+  for (const char* key : keys_of_the_folder) outer.erase(key);
+  outer["text_config"] = whole;
+  return format_json(outer, 2) + "\n";
 }
 
 }  // namespace zt

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -23,6 +24,10 @@ class Settings {
   /// No width, count or length may exceed this.
   static constexpr std::int64_t largest_size = std::int64_t{1} << 24;
 
+  /// These describe the folder that the model came from, and not the trained model.
+  static constexpr std::array keys_of_the_folder{"_name_or_path", "auto_map", "transformers_version",
+                                                 "transformers_weights", "transformers.js_config"};
+
   /// `folder` is empty if there are only inline keys. A config.json that cannot be read is an InputError.
   Settings(const Config& config, const std::filesystem::path& folder, Problems& problems);
   Settings(const Settings&) = delete;
@@ -41,6 +46,8 @@ class Settings {
   std::string choice(const std::string& key, const std::string& fallback, const std::vector<std::string>& allowed);
   /// A list of choices; empty if it is missing.
   std::vector<std::string> choices(const std::string& key, const std::vector<std::string>& allowed);
+  /// A list of numbers that are not negative; empty if it is missing.
+  std::vector<double> numbers(const std::string& key);
   /// One id or a list. Those outside the vocabulary are dropped if inherited, and a problem if inline.
   std::vector<std::int32_t> token_ids(const std::string& key, std::optional<std::int64_t> fallback,
                                       std::int64_t vocab_size);
@@ -51,6 +58,11 @@ class Settings {
   void refuse(const std::string& key, const std::string& harmless, const std::string& reason);
   /// Has the keys of the table `from`, or the value `from`, be read as `to`.
   void rename(const std::string& from, const std::string& to);
+  /// Gives a key or a table a default, which is JSON text.
+  void assume(const std::string& key, const std::string& value);
+  /// For a model that is more than a language model: from here on the keys are those of its text_config.
+  void enter_text_config(bool tied_by_default);
+  [[nodiscard]] bool is_text_config() const { return outer_ != nullptr; }
   /// Forgets what the folder says about a key.
   void disinherit(const std::string& key);
   /// Sets a key for `json()`; the value is JSON text.
@@ -90,6 +102,7 @@ class Settings {
   std::string file_;
   std::map<std::string, std::unique_ptr<Entry>> entries_;
   std::vector<std::string> declared_;
+  std::unique_ptr<Json> outer_;  ///< All of config.json, if the keys are its text_config's.
 };
 
 }  // namespace zt

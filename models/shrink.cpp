@@ -10,7 +10,8 @@ namespace zt {
 
 void shrink_model(const Model& model, std::int64_t longest_window, ModelConfig& config) {
   constexpr std::int64_t heads = 2;
-  const Json real = parse_json(model.config_json, "config.json");
+  const Json whole = parse_json(model.config_json, "config.json");
+  const Json real = whole.value("text_config", whole);
   const auto set = [&](const char* key, const Json& value) {
     if (real.contains(key)) config.keys[key] = value.dump();
   };
@@ -33,6 +34,12 @@ void shrink_model(const Model& model, std::int64_t longest_window, ModelConfig& 
   set("head_dim", size("head_dim"));
   set("num_attention_heads", heads);
   set("num_key_value_heads", size("num_key_value_heads") < size("num_attention_heads") ? 1 : heads);
+  set("num_global_key_value_heads", 1);
+  set("vocab_size_per_layer_input", 520);
+  set("hidden_size_per_layer_input", real.value("hidden_size_per_layer_input", 0) > 0 ? 8 : 0);
+  set("linear_num_key_heads",
+      real.value("linear_num_key_heads", 0) < real.value("linear_num_value_heads", 0) ? 1 : heads);
+  set("linear_num_value_heads", heads);
   if (longest_window > 0) set("sliding_window", longest_window);
 }
 

@@ -205,10 +205,7 @@ class Sizer {
     context_.vocab_size = model->vocab_size;
     context_.eos_ids = model->eos_ids;
     starter_.parameters = count_parameters(model->parameters).all;
-    longest_sequence_ = model->longest_sequence;
-    // Rotary positions run on past the length that a model was trained at, but it has not learnt them.
-    const Datum keys = parse_json_datum(model->config_json, "config.json");
-    if (const Datum* trained_at = keys.find("max_position_embeddings")) longest_sequence_ = trained_at->integer;
+    longest_sequence_ = model->trained_length;
   }
 
   [[nodiscard]] std::int64_t choose_length() const {

@@ -62,6 +62,14 @@ def scaling(ours: Zerotrain, _rounds: int) -> None:
     print(f"from sequence 640 to 1,280 to 2,560, RSS grows by {growth} KiB a token")
 
 
+def linear_layers(ours: Zerotrain, _rounds: int) -> None:
+    settings = {"model.layer_types": ["linear_attention"] * 4}
+    for length in (1024, 2048, 4096, 8192):
+        run = ours.train(replace(WORKLOADS["qwen3.5"], sequence=length, accumulation=1), 1, settings)
+        speed, peak = run.measurement().tokens_per_second, run.steps[-1]["peak_tensor_bytes"] / MIB
+        print(f"qwen3.5 with only DeltaNet layers, rows of {length:,}: {speed:,.0f} tokens/s, {peak:,.0f} MiB")
+
+
 def prediction(ours: Zerotrain, _rounds: int) -> None:
     settings = {"zero.stage": 3, "run.steps": 2}
     idle = ours.train(IDLE, 2, settings).steps[-1]["peak_rss_bytes"]
@@ -132,4 +140,4 @@ def tokenizer(ours: Zerotrain, rounds: int) -> None:
     )
 
 
-CHECKS = {check.__name__: check for check in (threads, scaling, prediction, save, dry_run, tokenizer)}
+CHECKS = {check.__name__: check for check in (threads, scaling, linear_layers, prediction, save, dry_run, tokenizer)}

@@ -1,6 +1,6 @@
 """The peers, each as a function that sets up one rank and returns its training step.
 
-All train Transformers' Llama with fused AdamW and clipping at 1, and are given the settings that suit them best.
+All train Transformers' model with fused AdamW and clipping at 1, and are given the settings that suit them best.
 In bf16, DDP runs under autocast, and the others in their own mixed precision.
 """
 
@@ -14,8 +14,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from workloads import Workload
+
+# Transformers imports a model when it is first used, which would be in every run.
+for name in ("llama", "qwen3_5"):
+    __import__(f"transformers.models.{name}.modeling_{name}")
 
 Step = Callable[[], None]
 
@@ -29,7 +33,8 @@ class Rank:
 
     def model(self) -> Any:
         torch.manual_seed(0)
-        model = LlamaForCausalLM(LlamaConfig(**self.workload.llama_keys(), use_cache=False)).to(self.device).train()
+        config = AutoConfig.for_model(self.workload.model_type, **self.workload.model_keys(), use_cache=False)
+        model = AutoModelForCausalLM.from_config(config).to(self.device).train()
         for block in model.model.layers if self.compiled else []:
             block.compile()
         return model

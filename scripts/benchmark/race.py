@@ -17,17 +17,20 @@ from workloads import PIPELINE_MICRO_BATCHES, WORKLOADS, Measurement, Workload
 
 MIB = 2**20
 
-# Ours, the peers of which the best counts, and the ratio aimed for on "small" and on "135m".
-SPEED_TARGETS = [
-    ("zerotrain-1", "ceiling", 0.85, 0.8),
-    ("zerotrain-1", "ddp", 1.3, 1.5),
-    ("zerotrain-2", "deepspeed-2|fsdp2", 1.7, 1.7),
-    ("zerotrain-2", "ddp", 1.0, 1.0),
-    ("zerotrain-3", "deepspeed-3|fsdp2", 1.7, 1.7),
-    ("zerotrain-3", "ddp", 1.0, 1.0),
-    ("zerotrain-pipeline", "deepspeed-pipeline|torch-pipeline", 1.4, 1.4),
-    ("zerotrain-bf16", r"(ddp|fsdp2|deepspeed-1)-bf16", 1.0, 1.0),
+# By workload: ours, the peers of which the best counts, and the ratio aimed for.
+LLAMA_TARGETS = [
+    ("zerotrain-2", "deepspeed-2|fsdp2", 1.7),
+    ("zerotrain-2", "ddp", 1.0),
+    ("zerotrain-3", "deepspeed-3|fsdp2", 1.7),
+    ("zerotrain-3", "ddp", 1.0),
+    ("zerotrain-pipeline", "deepspeed-pipeline|torch-pipeline", 1.4),
+    ("zerotrain-bf16", r"(ddp|fsdp2|deepspeed-1)-bf16", 1.0),
 ]
+SPEED_TARGETS = {
+    "small": [("zerotrain-1", "ceiling", 0.85), ("zerotrain-1", "ddp", 1.3), *LLAMA_TARGETS],
+    "135m": [("zerotrain-1", "ceiling", 0.8), ("zerotrain-1", "ddp", 1.5), *LLAMA_TARGETS],
+    "qwen3.5": [("zerotrain-1", r"ddp|fsdp2|deepspeed-\d", 2.0)],
+}
 # glibc otherwise hands large tensors back to the system, and takes a page fault for each page of the next.
 TUNED_ALLOCATOR = {
     "MALLOC_MMAP_MAX_": "0",
@@ -108,8 +111,10 @@ class Peers:
 def contestants(workload: Workload, ranks: int, ours: Zerotrain, peers: Peers) -> dict[str, Callable[[], Measurement]]:
     """In the order in which they run, which keeps each of ours near the peers that it is held against."""
     piped = replace(workload, accumulation=PIPELINE_MICRO_BATCHES)
-    # The ceiling calls oneDNN itself, and tries MKL too.
-    found: dict[str, Callable[[], Measurement]] = {"ceiling": partial(peers.run, "ceiling+mkl", workload, ranks)}
+    found: dict[str, Callable[[], Measurement]] = {}
+    if workload.model_type == "llama":
+        # The ceiling calls oneDNN itself, and tries MKL too.
+        found["ceiling"] = partial(peers.run, "ceiling+mkl", workload, ranks)
 
     def add(name: str, shape: Workload, settings: dict[str, object], rivals: list[str]) -> None:
         found[name] = lambda: ours.train(shape, ranks, settings).measurement()
@@ -130,7 +135,7 @@ def contestants(workload: Workload, ranks: int, ours: Zerotrain, peers: Peers) -
     # The tuned allocator keeps what it has had, so memory is compared without it.
     for rival in ("fsdp2+lean", "deepspeed-3+lean"):
         found[rival] = partial(peers.run, rival, workload, ranks)
-    if ranks == 2:
+    if ranks == 2 and workload.model_type == "llama":
         pipeline: dict[str, object] = {"pipeline.stages": 2, "pipeline.schedule": "zero_bubble"}
         add("zerotrain-pipeline", piped, pipeline, ["deepspeed-pipeline", "torch-pipeline"])
     return found
@@ -175,10 +180,9 @@ def report(workload_name: str, results: dict[str, list[Measurement]]) -> None:
         cells += ["", ""] if name == "ceiling" else [f"{rss(name) / MIB:,.0f}", f"{first_step:.1f}"]
         print("| " + " | ".join(cells) + " |")
     print()
-    for name, pattern, on_small, on_larger in SPEED_TARGETS:
+    for name, pattern, target in SPEED_TARGETS[workload_name]:
         if name in results and variants(pattern):
             ratio, best = min((median_ratio(results[name], results[rival]), rival) for rival in variants(pattern))
-            target = on_small if workload_name == "small" else on_larger
             print(f"{name} / {best}: median ratio {ratio:.2f}x (target {target}x: {verdict(ratio >= target)})")
     if {"zerotrain-bf16", "zerotrain-1"} <= results.keys():
         ratio = median_ratio(results["zerotrain-bf16"], results["zerotrain-1"])

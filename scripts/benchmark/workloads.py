@@ -1,6 +1,6 @@
 """The shapes that every contestant trains, and what a run yields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -16,9 +16,12 @@ class Workload:
     accumulation: int
     timed_steps: int = 3  # After one step that warms up.
     dtype: str = "fp32"
+    model_type: str = "llama"
+    own_keys: dict[str, int] = field(default_factory=dict)
 
-    def llama_keys(self) -> dict[str, int | bool]:
+    def model_keys(self) -> dict[str, int | bool]:
         return {
+            **self.own_keys,
             "hidden_size": self.hidden,
             "intermediate_size": self.intermediate,
             "num_hidden_layers": self.layers,
@@ -33,9 +36,11 @@ class Workload:
         return self.sequence * self.micro * self.accumulation
 
 
+DELTA_NET = {"head_dim": 128, "linear_num_key_heads": 4, "linear_num_value_heads": 4}
 WORKLOADS = {
     "small": Workload(256, 768, 4, 4, 2, 8192, sequence=256, micro=2, accumulation=4, timed_steps=5),
     "135m": Workload(576, 1536, 30, 9, 3, 49152, sequence=256, micro=1, accumulation=2),
+    "qwen3.5": Workload(256, 896, 4, 2, 1, 8192, 1024, 1, 2, model_type="qwen3_5_text", own_keys=DELTA_NET),
 }
 PIPELINE_MICRO_BATCHES = 8
 

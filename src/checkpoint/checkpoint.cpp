@@ -100,16 +100,20 @@ const SavedTensor* Checkpoint::find(const std::string& name) const {
   return found == tensor_indices_.end() ? nullptr : &manifest_.tensors[found->second];
 }
 
+const ShardFile* Checkpoint::shard(std::string_view file) const {
+  const auto found = std::ranges::find(manifest_.shards, file, &ShardFile::file);
+  return found == manifest_.shards.end() ? nullptr : &*found;
+}
+
 void Checkpoint::verify(int share, int shares) const {
   std::int64_t total = 0;
   for (const ShardFile& shard : manifest_.shards) total += std::ssize(shard.checksums);
   // Consecutive blocks, so that under an unchanged layout a rank checks much of what it then loads.
   const Range own{total * share / shares, total * (share + 1) / shares};
   std::int64_t first = 0;
-  for (std::int64_t rank = 0; rank < std::ssize(manifest_.shards); ++rank) {
-    const ShardFile& shard = manifest_.shards[rank];
+  for (const ShardFile& shard : manifest_.shards) {
     const Range blocks = overlap(own.shifted(-first), {0, std::ssize(shard.checksums)});
-    if (!blocks.empty()) verify_blocks(folder_ / shard_file_name(rank), shard, blocks);
+    if (!blocks.empty()) verify_blocks(folder_ / shard.file, shard, blocks);
     first += std::ssize(shard.checksums);
   }
 }
@@ -150,7 +154,7 @@ void Checkpoint::read(const std::string& name, StateKind kind, Range elements, E
   for (; piece != pieces.end() && piece->elements.begin < elements.end; ++piece) {
     const Range part = overlap(piece->elements, elements);
     const std::int64_t offset = piece->offset + ((part.begin - piece->elements.begin) * size_of(piece->dtype));
-    const File file(folder_ / shard_file_name(piece->shard), File::Mode::read);
+    const File file(folder_ / manifest_.shards[piece->shard].file, File::Mode::read);
     read_elements(file, offset, piece->dtype, into.slice(part.shifted(-elements.begin)));
   }
 }

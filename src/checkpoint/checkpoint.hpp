@@ -39,6 +39,8 @@ class Checkpoint final : public TensorSource {
   [[nodiscard]] const RunState& state() const { return manifest_.state; }
   [[nodiscard]] const RunDescription& run() const { return manifest_.run; }
   [[nodiscard]] const SavedTensor* find(const std::string& name) const;
+  /// Null if it has none of that name.
+  [[nodiscard]] const ShardFile* shard(std::string_view file) const;
 
   /// Checks share `share` of `shares` of the shards' sizes and checksums. Damage is an InputError.
   void verify(int share, int shares) const;

@@ -84,6 +84,22 @@ void add_update(const LowRank& update, std::int64_t first_row, std::span<float> 
   }
 }
 
+/// A tensor of an export: one that was saved in pieces, or else one that is copied from the carried ones.
+struct Item {
+  StoredTensor stored;
+  const SavedTensor* saved = nullptr;
+  DType dtype = DType::f32;
+};
+
+Item item_of(const SavedTensor& tensor, std::string name, DType dtype) {
+  return {{std::move(name),
+           stored_name_of(dtype),
+           tensor.shape,
+           {0, count_elements(tensor.shape).value_or(0) * size_of(dtype)}},
+          &tensor,
+          dtype};
+}
+
 /// Writes the files of exports from one checkpoint.
 struct Exporter {
   const Checkpoint& checkpoint;
@@ -113,17 +129,36 @@ struct Exporter {
     }
   }
 
-  [[nodiscard]] std::vector<StoredTensor> write_tensors(const fs::path& path,
-                                                        std::span<const SavedTensor* const> tensors,
-                                                        const std::string& name_prefix, DType dtype) const {
-    std::vector<StoredTensor> stored;
-    for (const SavedTensor* tensor : tensors)
-      stored.push_back({name_prefix + tensor->name, stored_name_of(dtype), tensor->shape});
+  [[nodiscard]] std::vector<StoredTensor> write_tensors(const fs::path& path, std::vector<Item> items) const {
+    // Wider elements come first, so that every tensor is aligned.
+    std::ranges::stable_sort(items, std::greater(), [](const Item& item) {
+      return item.stored.bytes.size() / std::max<std::int64_t>(count_elements(item.stored.shape).value_or(1), 1);
+    });
+    std::vector<StoredTensor> stored(items.size());
+    std::ranges::transform(items, stored.begin(), &Item::stored);
     File file(path, File::Mode::create);
     file.write(lay_out_safetensors(stored));
-    for (const SavedTensor* tensor : tensors) append_tensor(file, *tensor, dtype);
+    for (const Item& item : items) {
+      if (item.saved != nullptr) {
+        append_tensor(file, *item.saved, item.dtype);
+      } else {
+        append_bytes(File(checkpoint.folder() / carried_file_name, File::Mode::read), item.stored.bytes, file);
+      }
+    }
     file.sync();
     return stored;
+  }
+
+  [[nodiscard]] std::vector<Item> model_items() const {
+    std::vector<Item> items;
+    for (const SavedTensor& tensor : checkpoint.manifest().tensors) {
+      if (!tensor.adapter)
+        items.push_back(item_of(tensor, name_in_files(tensor.name, checkpoint.run().file_prefixes), options.dtype));
+    }
+    if (checkpoint.shard(carried_file_name) == nullptr) return items;
+    for (StoredTensor& tensor : read_safetensors_header(checkpoint.folder() / carried_file_name))
+      items.push_back({std::move(tensor)});
+    return items;
   }
 
   void write_model(const fs::path& folder) const {
@@ -132,16 +167,15 @@ struct Exporter {
       make_folders((folder / name).parent_path());
       write_durably(folder / name, content);
     }
-    std::vector<std::vector<const SavedTensor*>> groups(1);
+    std::vector<std::vector<Item>> groups(1);
     std::int64_t group_bytes = 0;
-    for (const SavedTensor& tensor : checkpoint.manifest().tensors) {
-      if (tensor.adapter) continue;
-      const std::int64_t bytes = count_elements(tensor.shape).value_or(0) * size_of(options.dtype);
+    for (const Item& item : model_items()) {
+      const std::int64_t bytes = item.stored.bytes.size();
       if (group_bytes > 0 && group_bytes + bytes > options.file_limit_bytes) {
         groups.emplace_back();
         group_bytes = 0;
       }
-      groups.back().push_back(&tensor);
+      groups.back().push_back(item);
       group_bytes += bytes;
     }
     std::map<std::string, std::vector<StoredTensor>> files;
@@ -149,23 +183,23 @@ struct Exporter {
       const std::string name = groups.size() == 1
                                    ? "model.safetensors"
                                    : fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, groups.size());
-      files[name] = write_tensors(folder / name, groups[i], "", options.dtype);
+      files[name] = write_tensors(folder / name, groups[i]);
     }
     if (groups.size() > 1) write_durably(folder / "model.safetensors.index.json", safetensors_index(files));
   }
 
   /// The factors stay fp32, as PEFT keeps them.
   void write_adapter(const fs::path& folder, const LoraConfig& lora) const {
-    std::vector<const SavedTensor*> factors;
+    std::vector<Item> factors;
     std::vector<std::string> modules;
     for (const SavedTensor& tensor : checkpoint.manifest().tensors) {
       if (!tensor.adapter) continue;
-      factors.push_back(&tensor);
+      factors.push_back(item_of(tensor, "base_model.model." + tensor.name, DType::f32));
       if (tensor.name.ends_with(down_suffix))
         modules.push_back(tensor.name.substr(0, tensor.name.size() - down_suffix.size()));
     }
     make_folders(folder);
-    std::ignore = write_tensors(folder / "adapter_model.safetensors", factors, "base_model.model.", DType::f32);
+    std::ignore = write_tensors(folder / "adapter_model.safetensors", factors);
     write_durably(folder / "adapter_config.json", adapter_config(checkpoint.run(), lora, modules, options.transposed));
     sync_folder(folder);
   }

@@ -16,7 +16,7 @@ namespace zt {
 namespace {
 
 constexpr std::string_view format_name = "zerotrain checkpoint";
-/// All that format 1 can hold.
+/// All that the format can hold.
 constexpr std::array all_kinds{"weights", "first_moment", "second_moment"};
 
 std::string checksum_line(std::string_view checksum) { return fmt::format("{{\"checksum\": \"{}\",\n", checksum); }
@@ -48,10 +48,13 @@ OrderedJson json_of(const RunDescription& run) {
           {"model_folder", run.model_folder},
           {"tokenizer", run.tokenizer},
           {"chat_template", run.chat_template},
-          {"end_tokens", run.end_tokens}};
+          {"end_tokens", run.end_tokens},
+          {"file_prefixes", std::map(run.file_prefixes.begin(), run.file_prefixes.end())}};
 }
 
-OrderedJson json_of(const ShardFile& shard) { return {{"bytes", shard.bytes}, {"checksums", shard.checksums}}; }
+OrderedJson json_of(const ShardFile& shard) {
+  return {{"file", shard.file}, {"bytes", shard.bytes}, {"checksums", shard.checksums}};
+}
 
 OrderedJson json_of(const SavedTensor& tensor) {
   OrderedJson json{{"name", tensor.name}, {"shape", tensor.shape}, {"adapter", tensor.adapter}};
@@ -125,6 +128,11 @@ RunDescription parse_run(const Reader& read, const Json& json) {
                      .tokenizer = read.text(json, "tokenizer"),
                      .chat_template = json_text(json_member(json, "chat_template")).value_or(""),
                      .end_tokens = json_counts(json_member(json, "end_tokens")).value_or(std::vector<std::int64_t>())};
+  if (json.contains("file_prefixes")) {
+    for (const auto& [ours, theirs] : read.member(json, "file_prefixes", &Json::is_object).items()) {
+      run.file_prefixes.emplace_back(ours, read.required(json_text(&theirs), "file_prefixes"));
+    }
+  }
   if (const Json* lora = json_member(json, "lora"); lora != nullptr && !lora->is_null()) {
     const std::int64_t rank = read.count(*lora, "rank");
     if (rank < 1 || rank > std::numeric_limits<int>::max()) read.refuse("its LoRA rank is not valid");
@@ -174,7 +182,11 @@ Manifest parse_fields(const Reader& read, std::string_view text) {
   manifest.state = parse_state(read, read.member(json, "state", &Json::is_object));
   manifest.run = parse_run(read, read.member(json, "run", &Json::is_object));
   for (const Json& shard : read.member(json, "shards", &Json::is_array)) {
-    manifest.shards.push_back({read.count(shard, "bytes"), read.texts(shard, "checksums")});
+    const std::string file =
+        read.count(json, "version") == 1 ? shard_file_name(std::ssize(manifest.shards)) : read.text(shard, "file");
+    if (!file.ends_with(".safetensors") || file.find_first_of(std::string_view("/\0", 2)) != std::string::npos)
+      read.refuse("a shard is not a file in its folder");
+    manifest.shards.push_back({read.count(shard, "bytes"), read.texts(shard, "checksums"), file});
   }
   for (const Json& tensor : read.member(json, "tensors", &Json::is_array)) {
     manifest.tensors.push_back(parse_tensor(read, tensor));
@@ -214,7 +226,16 @@ void check_consistency(const Reader& read, const Manifest& manifest) {
 
 }  // namespace
 
-std::string shard_file_name(std::int64_t rank) { return fmt::format("rank-{:05}.safetensors", rank); }
+std::string shard_file_name(std::int64_t rank, bool frozen) {
+  return fmt::format("{}-{:05}.safetensors", frozen ? "frozen" : "rank", rank);
+}
+
+std::string name_in_files(std::string_view name, const Prefixes& prefixes) {
+  for (const auto& [ours, theirs] : prefixes) {
+    if (name.starts_with(ours)) return theirs + std::string(name.substr(ours.size()));
+  }
+  return std::string(name);
+}
 
 std::string checksum_of(std::span<const std::byte> bytes) {
   return fmt::format("{:016x}", XXH3_64bits(bytes.data(), bytes.size()));
@@ -260,12 +281,13 @@ Manifest join_manifests(Manifest whole, std::span<const std::string> parts) {
   for (SavedTensor& tensor : whole.tensors) by_name[tensor.name] = &tensor;
   for (const std::string& text : parts) {
     const Manifest part = parse_fields(read, text);
-    whole.shards.push_back(part.shards.at(0));
+    const std::int64_t first_shard = std::ssize(whole.shards);
+    whole.shards.insert(whole.shards.end(), part.shards.begin(), part.shards.end());
     for (const SavedTensor& tensor : part.tensors) {
       const auto found = by_name.find(tensor.name);
       expect(found != by_name.end(), "every saved piece belongs to a listed tensor");
       for (const auto& [kind, pieces] : tensor.pieces) {
-        std::ranges::copy(pieces, std::back_inserter(found->second->pieces[kind]));
+        for (const StoredPiece& piece : pieces) found->second->pieces[kind].emplace_back(piece).shard += first_shard;
       }
     }
   }

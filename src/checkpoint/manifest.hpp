@@ -12,12 +12,13 @@
 
 #include "checkpoint/tensor_source.hpp"
 #include "config/config.hpp"
+#include "graph/file_names.hpp"
 #include "graph/parameter.hpp"
 #include "support/error.hpp"
 
 namespace zt {
 
-inline constexpr int checkpoint_version = 1;
+inline constexpr int checkpoint_version = 2;
 inline constexpr std::int64_t manifest_limit_bytes = std::int64_t{256} << 20U;
 /// A shard has a checksum for each block of this size, so that any number of ranks can share out the checking.
 inline constexpr std::int64_t checksum_block_bytes = std::int64_t{4} << 20U;
@@ -44,6 +45,7 @@ struct RunDescription {
   std::string tokenizer;                 ///< "bytes", a folder, a tokenizer.json, or empty for none.
   std::string chat_template;             ///< To take the place of the tokenizer's, unless it is empty.
   std::vector<std::int64_t> end_tokens;  ///< To add to those of the generation config.
+  Prefixes file_prefixes;                ///< For the names in an export.
 };
 
 /// A range of one tensor's weights or moments.
@@ -52,6 +54,7 @@ struct Piece {
   std::string kind{weights_kind};
   Range elements;  ///< Within the named tensor.
   DType dtype = DType::f32;
+  bool frozen = false;
 };
 
 struct StoredPiece {
@@ -78,12 +81,13 @@ struct SavedTensor {
 struct ShardFile {
   std::int64_t bytes = 0;
   std::vector<std::string> checksums;
+  std::string file;
 };
 
 struct Manifest {
   RunState state;
   RunDescription run;
-  std::vector<ShardFile> shards;  ///< By the rank that wrote it.
+  std::vector<ShardFile> shards;
   std::vector<SavedTensor> tensors;
   std::string checksum;  ///< Of the text that it was parsed from, which tells one checkpoint from any other.
 };
@@ -94,8 +98,12 @@ class NewerFormatError : public InputError {
   using InputError::InputError;
 };
 
-/// "rank-00003.safetensors".
-std::string shard_file_name(std::int64_t rank);
+/// "rank-00003.safetensors", or "frozen-00003.safetensors".
+std::string shard_file_name(std::int64_t rank, bool frozen = false);
+/// The shard that holds, whole and under their own names, the tensors that are no part of the trained model.
+inline constexpr std::string_view carried_file_name = "carried.safetensors";
+
+std::string name_in_files(std::string_view name, const Prefixes& prefixes);
 
 /// XXH3's 64 bits, in hexadecimal.
 std::string checksum_of(std::span<const std::byte> bytes);
@@ -110,7 +118,7 @@ std::string format_manifest(const Manifest& manifest);
 /// tensors and lie within their shards.
 Manifest parse_manifest(std::string_view text, std::string_view where);
 
-/// Joins manifests that each list one rank's shard and its pieces, given in rank order as format_manifest's text.
+/// Joins manifests that each list one rank's shards and their pieces, given in rank order as format_manifest's text.
 /// `whole` brings the state, the description and every tensor.
 Manifest join_manifests(Manifest whole, std::span<const std::string> parts);
 

@@ -2,6 +2,7 @@
 checkpoint_parser_sources = files('manifest.cpp', 'safetensors.cpp')
 checkpoint_sources = checkpoint_parser_sources + files(
   'background.cpp',
+  'carried.cpp',
   'checkpoint.cpp',
   'export.cpp',
   'export_record.cpp',
@@ -13,6 +14,7 @@ checkpoint_sources = checkpoint_parser_sources + files(
   'model_folder.cpp',
   'run_folder.cpp',
   'saver.cpp',
+  'shard_image.cpp',
 )
 
 checkpoint_uses = [plan_dep, xxhash_dep]

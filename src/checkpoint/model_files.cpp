@@ -14,10 +14,20 @@ constexpr std::int64_t small_file_limit_bytes = std::int64_t{256} << 20U;
 constexpr const char* generation_name = "generation_config.json";
 constexpr const char* templates_folder = "additional_chat_templates";
 constexpr std::array special_id_keys{"bos_token_id", "eos_token_id", "pad_token_id"};
-constexpr std::array tokenizer_names{
-    "tokenizer.json",      "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-    "chat_template.jinja", "chat_template.json",    "tokenizer.model",         "vocab.json",
-    "merges.txt"};
+constexpr std::array tokenizer_names{"tokenizer.json",
+                                     "tokenizer_config.json",
+                                     "special_tokens_map.json",
+                                     "added_tokens.json",
+                                     "chat_template.jinja",
+                                     "chat_template.json",
+                                     "tokenizer.model",
+                                     "vocab.json",
+                                     "merges.txt",
+                                     "tekken.json"};
+
+/// How a model that also reads images or sound prepares them.
+constexpr std::array processor_names{"preprocessor_config.json", "processor_config.json",
+                                     "video_preprocessor_config.json"};
 
 /// Without a class of its own, Transformers would rebuild the tokenizer as the model's type usually has it.
 constexpr std::string_view plain_tokenizer_config = R"({
@@ -48,6 +58,11 @@ void add_tokenizer_files(Files& files, const fs::path& folder) {
   for (const std::string& name : names_in(folder / templates_folder)) {
     if (name.ends_with(".jinja")) add_if_present(files, folder, fmt::format("{}/{}", templates_folder, name));
   }
+}
+
+void add_model_files(Files& files, const fs::path& folder) {
+  add_if_present(files, folder, generation_name);
+  for (const char* name : processor_names) add_if_present(files, folder, name);
 }
 
 /// Byte-level BPE with no merges. It spells printable bytes as themselves, and the rest from U+0100 on.
@@ -121,7 +136,7 @@ Files inherited_files(const RunDescription& run) {
   if (files.contains("tokenizer.json") && !fs::equivalent(folder, run.model_folder, ignored)) {
     files.try_emplace("tokenizer_config.json", plain_tokenizer_config);
   }
-  if (!run.model_folder.empty()) add_if_present(files, run.model_folder, generation_name);
+  if (!run.model_folder.empty()) add_model_files(files, run.model_folder);
   if (const auto found = files.find(generation_name); found != files.end()) {
     // Better to refuse a broken one before training than at the export.
     parse_object(found->second, (fs::path(run.model_folder) / generation_name).string());
@@ -150,7 +165,7 @@ Files model_files(const fs::path& run_dir, const RunDescription& run, DType dtyp
   Files files;
   if (const fs::path kept = kept_folder(run_dir); is_present(kept)) {
     add_tokenizer_files(files, kept);
-    add_if_present(files, kept, generation_name);
+    add_model_files(files, kept);
   } else if (run.tokenizer.empty() || run.tokenizer == "bytes" || is_present(run.tokenizer)) {
     files = inherited_files(run);
   } else {
@@ -159,12 +174,19 @@ Files model_files(const fs::path& run_dir, const RunDescription& run, DType dtyp
   }
   Json config = model_config(run);
   // Transformers 5 reads the first key, and Transformers 4 the second.
-  config["dtype"] = torch_name_of(dtype);
-  config["torch_dtype"] = torch_name_of(dtype);
+  const bool nested = config.contains("text_config") && config["text_config"].is_object();
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    config[key] = torch_name_of(dtype);
+    if (nested) config["text_config"][key] = torch_name_of(dtype);
+  }
   // Without a version, Transformers takes any large tokenizer for a faulty one of Mistral's, and advises other ids.
   config["transformers_version"] = "5.0.0";
   config.erase("transformers_weights");
   files["config.json"] = pretty(config);
+  if (nested) {
+    const Json inner = config["text_config"];
+    for (const auto& [key, value] : inner.items()) config.emplace(key, value);
+  }
   files[generation_name] = generation_config(config, files, run.end_tokens);
   if (!run.chat_template.empty()) {
     files["chat_template.jinja"] = run.chat_template;
@@ -204,10 +226,12 @@ GenerationConfig read_generation_config(const fs::path& folder) {
 std::string adapter_config(const RunDescription& run, const LoraConfig& lora, const std::vector<std::string>& modules,
                            bool transposed) {
   // PEFT matches targets against the ends of names. Where ours mean something else, the modules are spelled out.
-  const bool targets_carry_over = std::ranges::all_of(modules, [&](const std::string& module) {
-    return std::ranges::any_of(lora.targets,
-                               [&](const std::string& end) { return ("." + module).ends_with("." + end); });
-  });
+  // So are they where other parts of the model have modules of the same names.
+  const bool targets_carry_over =
+      !model_config(run).contains("text_config") && std::ranges::all_of(modules, [&](const std::string& module) {
+        return std::ranges::any_of(lora.targets,
+                                   [&](const std::string& end) { return ("." + module).ends_with("." + end); });
+      });
   Json config = Json::object();
   config["peft_type"] = "LORA";
   config["task_type"] = "CAUSAL_LM";

@@ -1,6 +1,7 @@
 #include "checkpoint/model_folder.hpp"
 
 #include <fmt/ranges.h>
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <set>
@@ -127,13 +128,48 @@ ModelFolder::ModelFolder(const fs::path& folder, FileNames names) : folder_(fold
       }
     }
   }
+  // The embedding tells where the language model is. A head that is not there would lie beside it.
+  const auto is_used = [&](const auto& prefix) {
+    return entries_.contains(name_in_files(names_.embedding, {prefix})) && names_.embedding.starts_with(prefix.first);
+  };
+  const bool moved = std::ranges::any_of(prefixes(), is_used);
+  std::erase_if(names_.other_prefixes, [&](const auto& prefix) {
+    return head_name.starts_with(prefix.first) ? !moved || entries_.contains(std::string(head_name)) : !is_used(prefix);
+  });
+}
+
+bool ModelFolder::is_carried(const std::string& name) const {
+  return std::ranges::any_of(names_.carried,
+                             [&](const std::string& glob) { return ::fnmatch(glob.c_str(), name.c_str(), 0) == 0; });
+}
+
+std::vector<StoredTensor> ModelFolder::carried() const {
+  std::vector<StoredTensor> tensors;
+  for (const auto& [name, entry] : entries_) {
+    if (is_carried(name)) tensors.push_back(entry.tensor);
+  }
+  return tensors;
+}
+
+bool ModelFolder::write_carried(const fs::path& path) const {
+  std::vector<StoredTensor> tensors = carried();
+  if (tensors.empty()) return false;
+  File file(path, File::Mode::create);
+  file.write(lay_out_safetensors(tensors));
+  for (const StoredTensor& tensor : tensors) {
+    const Entry& entry = entries_.at(tensor.name);
+    append_bytes(File(entry.file.path, File::Mode::read), entry.tensor.bytes, file);
+    entry.file.require_unchanged();
+  }
+  file.sync();
+  return true;
 }
 
 const ModelFolder::Entry* ModelFolder::find(const std::string& name) const {
-  std::vector<std::string> spellings{name};
+  std::vector<std::string> spellings{name_in_files(name, prefixes())};
   if (name.starts_with(names_.base)) spellings.push_back(name.substr(names_.base.size()));
   // Of two tied tensors, a file may keep either.
-  if (name == names_.embedding) spellings.emplace_back(head_name);
+  if (name == names_.embedding) spellings.push_back(name_in_files(head_name, prefixes()));
   for (const std::string& spelling : spellings) {
     if (const auto found = entries_.find(spelling); found != entries_.end()) return &found->second;
   }
@@ -193,8 +229,8 @@ std::vector<std::string> ModelFolder::check(const Parameters& parameters, const 
   std::set<std::string_view> dropped_blocks;
   for (const auto& [name, entry] : entries_) {
     const auto ends_name = [&](const std::string& ending) { return name.ends_with(ending); };
-    if (used.contains(&entry) || std::ranges::any_of(names_.stale, ends_name)) continue;
-    if (name == head_name && embedding != nullptr) {
+    if (used.contains(&entry) || is_carried(name) || std::ranges::any_of(names_.stale, ends_name)) continue;
+    if (name == name_in_files(head_name, prefixes()) && embedding != nullptr) {
       if (head_repeats(entry, *embedding)) continue;
       if (model.keys.contains("tie_word_embeddings")) {
         notices.emplace_back("model.tie_word_embeddings leaves the folder's own lm_head.weight unused");

@@ -32,6 +32,13 @@ class ModelFolder final : public TensorSource {
   /// Reports missing, mis-shaped and unexpected tensors by name, and returns notices. Adapters are not expected.
   std::vector<std::string> check(const Parameters& parameters, const ModelConfig& model, Problems& problems) const;
 
+  /// Those of FileNames::other_prefixes that these files have.
+  [[nodiscard]] const Prefixes& prefixes() const { return names_.other_prefixes; }
+  /// The tensors that FileNames::carried names.
+  [[nodiscard]] std::vector<StoredTensor> carried() const;
+  /// Writes those, as they are, to one file. False if there are none.
+  [[nodiscard]] bool write_carried(const fs::path& path) const;
+
   /// From a few bytes of each tensor.
   [[nodiscard]] std::string fingerprint() const;
 
@@ -45,6 +52,7 @@ class ModelFolder final : public TensorSource {
   };
 
   [[nodiscard]] const Entry* find(const std::string& name) const;
+  [[nodiscard]] bool is_carried(const std::string& name) const;
   [[nodiscard]] bool head_repeats(const Entry& head, const Entry& embedding) const;
 
   fs::path folder_;

@@ -139,12 +139,12 @@ std::string lay_out_safetensors(std::span<StoredTensor> tensors) {
   for (StoredTensor& tensor : tensors) {
     const auto elements = count_elements(tensor.shape);
     const auto dtype = floating_dtype(tensor.dtype);
-    if (!elements || !dtype)
-      broken_invariant("a tensor to store has a valid shape and dtype", std::source_location::current());
-    tensor.bytes = {end, end + (*elements * size_of(*dtype))};
+    if (!elements) broken_invariant("a tensor to store has a valid shape", std::source_location::current());
+    tensor.bytes = {end, end + (dtype ? *elements * size_of(*dtype) : tensor.bytes.size())};
     end = tensor.bytes.end;
-    header += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", json_string(tensor.name),
-                          tensor.dtype, fmt::join(tensor.shape, ","), tensor.bytes.begin, tensor.bytes.end);
+    header +=
+        fmt::format(R"(,{}:{{"dtype":{},"shape":[{}],"data_offsets":[{},{}]}})", json_string(tensor.name),
+                    json_string(tensor.dtype), fmt::join(tensor.shape, ","), tensor.bytes.begin, tensor.bytes.end);
   }
   header += '}';
   header.resize(round_up(std::ssize(header), alignment_bytes), ' ');
@@ -152,6 +152,15 @@ std::string lay_out_safetensors(std::span<StoredTensor> tensors) {
   std::memcpy(header.data(), &length, sizeof length);
   for (StoredTensor& tensor : tensors) tensor.bytes = tensor.bytes.shifted(std::ssize(header));
   return header;
+}
+
+void append_bytes(const File& from, Range bytes, File& into) {
+  std::vector<std::byte> block(std::min(bytes.size(), std::int64_t{1} << 20U));
+  for (std::int64_t at = bytes.begin; at < bytes.end; at += std::ssize(block)) {
+    const std::span<std::byte> part = std::span(block).first(std::min(std::ssize(block), bytes.end - at));
+    from.read_at(at, part);
+    into.write(part);
+  }
 }
 
 void read_elements(const File& file, std::int64_t offset, DType stored, Elements into) {

@@ -40,8 +40,12 @@ std::vector<StoredTensor> read_safetensors_header(const fs::path& path);
 /// The files that a model.safetensors.index.json lists, each once.
 std::vector<std::string> read_safetensors_index(const fs::path& path);
 
-/// Places floating-point tensors one after another by setting their `bytes`, and returns what precedes the first.
+/// Places tensors one after another by setting their `bytes`, and returns what precedes the first. One that is not
+/// floating-point keeps the size that its `bytes` have.
 std::string lay_out_safetensors(std::span<StoredTensor> tensors);
+
+/// Writes a range of one file at the end of another.
+void append_bytes(const File& from, Range bytes, File& into);
 
 /// Reads `into.count` elements that are stored as `stored` from a byte offset on.
 void read_elements(const File& file, std::int64_t offset, DType stored, Elements into);

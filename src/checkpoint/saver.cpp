@@ -1,5 +1,6 @@
 // A save happens in checkpoints/.step-N.ATTEMPT.partial/, a name that no other job can have used:
-//   1. Each rank writes and syncs new/rank-R.safetensors, and then puts a receipt beside new/.
+//   1. Each rank writes and syncs its files in new/, or links those that never change from the last save, and then puts
+//   a receipt beside new/.
 //   2. With all receipts, and once the state is confirmed, rank 0 writes new/manifest.json and renames new/ to
 //   checkpoints/step-N.
 //   3. Rank 0 moves the checkpoints that it retires into the hidden folder, and removes it. That ends every rank's
@@ -11,15 +12,13 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstring>
-#include <numeric>
 #include <utility>
 
 #include "checkpoint/background.hpp"
 #include "checkpoint/checkpoint.hpp"
 #include "checkpoint/finite.hpp"
-#include "checkpoint/safetensors.hpp"
 #include "support/clock.hpp"
+#include "support/file_stamp.hpp"
 #include "support/folders.hpp"
 #include "support/log.hpp"
 #include "support/text.hpp"
@@ -49,36 +48,10 @@ class Pages {
   std::span<std::byte> bytes_;
 };
 
-/// Where a rank's pieces lie in its file, of which the snapshot is an image.
-struct ShardLayout {
-  struct Place {
-    std::size_t piece = 0;
-    Range bytes;
-  };
-
-  std::string header;
-  std::vector<Place> places;  ///< In the file's order.
-  std::int64_t bytes = 0;
+struct Shard {
+  ShardImage image;
+  ShardFile entry;
 };
-
-ShardLayout lay_out_shard(const std::vector<Piece>& pieces) {
-  std::vector<std::size_t> order(pieces.size());
-  std::iota(order.begin(), order.end(), std::size_t{0});
-  std::erase_if(order, [&](std::size_t i) { return pieces[i].elements.empty(); });
-  // Wider elements come first, so that every piece is aligned without padding, which safetensors forbids.
-  std::ranges::sort(order, {}, [&](std::size_t i) { return std::pair(-size_of(pieces[i].dtype), i); });
-  std::vector<StoredTensor> stored;
-  for (const std::size_t i : order) {
-    const Piece& piece = pieces[i];
-    stored.push_back({fmt::format("{}/{}/{}:{}", piece.kind, piece.name, piece.elements.begin, piece.elements.end),
-                      stored_name_of(piece.dtype),
-                      {piece.elements.size()}});
-  }
-  ShardLayout layout{lay_out_safetensors(stored)};
-  for (std::size_t i = 0; i < order.size(); ++i) layout.places.push_back({order[i], stored[i].bytes});
-  layout.bytes = stored.empty() ? std::ssize(layout.header) : stored.back().bytes.end;
-  return layout;
-}
 
 fs::path receipt_path(const fs::path& staging, int rank) { return staging / fmt::format("receipt-{}", rank); }
 
@@ -86,11 +59,16 @@ fs::path receipt_path(const fs::path& staging, int rank) { return staging / fmt:
 
 class Saver::Work {
  public:
-  explicit Work(SaverOptions options) : options_(std::move(options)), layout_(lay_out_shard(options_.pieces)) {}
+  explicit Work(SaverOptions options)
+      : options_(std::move(options)),
+        trained_{{options_.pieces, false}, {.file = shard_file_name(options_.rank)}},
+        frozen_{{options_.pieces, true}, {.file = shard_file_name(options_.rank, true)}} {
+    if (options_.resumed != nullptr) adopt_frozen(*options_.resumed);
+  }
 
   void prepare() {
     if (snapshot_) return;
-    snapshot_ = std::make_unique<Pages>(layout_.bytes);
+    snapshot_ = std::make_unique<Pages>(trained_.image.bytes);
     page_toucher_.start([this] {
       constexpr std::size_t page_bytes = 4096;
       for (std::size_t offset = 0; offset < snapshot_->bytes().size(); offset += page_bytes) {
@@ -101,29 +79,23 @@ class Saver::Work {
   }
 
   void save(const RunState& state, const FillPiece& fill) {
-    if (!begin(state)) return;
+    if (!begin(state, fill)) return;
     confirmed_ = false;
     page_toucher_.cancel();
-    if (!snapshot_) snapshot_ = std::make_unique<Pages>(layout_.bytes);
-    fill_image({0, layout_.bytes}, snapshot_->bytes(), fill);
+    if (!snapshot_) snapshot_ = std::make_unique<Pages>(trained_.image.bytes);
+    trained_.image.fill({0, trained_.image.bytes}, snapshot_->bytes(), fill);
     pause_seconds_ = seconds_since(started_);
     in_background([this] {
-      for (std::int64_t start = 0; start < layout_.bytes; start += checksum_block_bytes) {
-        write_block(start, snapshot_->bytes().subspan(start, block_at(start).size()));
+      for (std::int64_t start = 0; start < trained_.image.bytes; start += checksum_block_bytes) {
+        write_block(trained_, start, snapshot_->bytes().subspan(start, trained_.image.block_at(start).size()));
       }
       finish();
     });
   }
 
   void save_and_wait(const RunState& state, const FillPiece& fill) {
-    if (!begin(state)) return;
-    if (!block_) block_ = std::make_unique<Pages>(block_at(0).size());
-    for (std::int64_t start = 0; start < layout_.bytes; start += checksum_block_bytes) {
-      const std::span<std::byte> bytes = block_->bytes().first(block_at(start).size());
-      fill_image(block_at(start), bytes, fill);
-      in_background([this, start, bytes] { write_block(start, bytes); });
-      writer_.wait(options_.while_waiting);
-    }
+    if (!begin(state, fill)) return;
+    stream(trained_, fill);
     in_background([this] { finish(); });
     wait();
   }
@@ -143,36 +115,59 @@ class Saver::Work {
   }
 
  private:
-  [[nodiscard]] Range block_at(std::int64_t start) const {
-    return {start, std::min(start + checksum_block_bytes, layout_.bytes)};
+  [[nodiscard]] fs::path path_of(const Shard& shard) const { return staging_ / "new" / shard.entry.file; }
+
+  /// A file that has this rank's frozen pieces, where it would put them, holds what was just loaded from it.
+  void adopt_frozen(const Checkpoint& resumed) {
+    const ShardFile* const entry = resumed.shard(frozen_.entry.file);
+    if (entry == nullptr || entry->bytes != frozen_.image.bytes) return;
+    const fs::path path = resumed.folder() / entry->file;
+    std::string header = frozen_.image.header;
+    File(path, File::Mode::read).read_at(0, std::as_writable_bytes(std::span(header)));
+    if (header != frozen_.image.header) return;
+    frozen_.entry = *entry;
+    last_frozen_.emplace(path);
   }
-  [[nodiscard]] fs::path shard_path() const { return staging_ / "new" / shard_file_name(options_.rank); }
+
+  /// Writes the frozen pieces only if their last file is gone or changed, or the file system has no hard links.
+  void link_or_write_frozen(const FillPiece& fill) {
+    frozen_is_linked_ = false;
+    if (frozen_.image.places.empty()) return;
+    if (last_frozen_ && last_frozen_->change() == FileStamp::Change::none) {
+      in_background([this] {
+        make_folders(staging_ / "new");
+        std::error_code error;
+        fs::create_hard_link(last_frozen_->path, path_of(frozen_), error);
+        frozen_is_linked_ = !error;
+      });
+      writer_.wait(options_.while_waiting);
+    }
+    if (!frozen_is_linked_) stream(frozen_, fill);
+    last_frozen_.emplace(path_of(frozen_)).path = checkpoint_folder(options_.run_dir, state_.step) / frozen_.entry.file;
+  }
+
+  void stream(Shard& shard, const FillPiece& fill) {
+    if (!block_) block_ = std::make_unique<Pages>(checksum_block_bytes);
+    for (std::int64_t start = 0; start < shard.image.bytes; start += checksum_block_bytes) {
+      const std::span<std::byte> bytes = block_->bytes().first(shard.image.block_at(start).size());
+      shard.image.fill(shard.image.block_at(start), bytes, fill);
+      in_background([this, &shard, start, bytes] { write_block(shard, start, bytes); });
+      writer_.wait(options_.while_waiting);
+    }
+  }
 
   /// False if this step is saved already.
-  bool begin(const RunState& state) {
+  bool begin(const RunState& state, const FillPiece& fill) {
     wait();
     if (saved_step_ == state.step) return false;
     state_ = state;
     staging_ =
         options_.run_dir / "checkpoints" / fmt::format(".step-{}.{}{}", state.step, options_.attempt, partial_suffix);
     file_.reset();
-    shard_ = {layout_.bytes};
     pause_seconds_ = 0;
     started_ = Clock::now();
+    link_or_write_frozen(fill);
     return true;
-  }
-
-  /// Calls `visit` as a FillPiece for what lies in `image`, which holds a range of the file's bytes.
-  void for_each_piece(Range range, std::span<std::byte> image, const FillPiece& visit) const {
-    auto place = std::ranges::partition_point(
-        layout_.places, [&](const ShardLayout::Place& earlier) { return earlier.bytes.end <= range.begin; });
-    for (; place != layout_.places.end() && place->bytes.begin < range.end; ++place) {
-      const Range part = overlap(range, place->bytes);
-      const DType dtype = options_.pieces[place->piece].dtype;
-      const Range within{(part.begin - place->bytes.begin) / size_of(dtype),
-                         (part.end - place->bytes.begin) / size_of(dtype)};
-      visit(place->piece, within, {image.data() + (part.begin - range.begin), dtype, within.size()});
-    }
   }
 
   void require_finite(const Piece& piece, Elements values) const {
@@ -180,14 +175,6 @@ class Saver::Work {
     if (all_finite(values.data, values.dtype, values.count, dtype)) return;
     throw RunError("in {}, the {} of {} are not finite, so the run has diverged; {}", name_of(dtype),
                    piece.kind == weights_kind ? "weights" : "moments", piece.name, advice_on_divergence);
-  }
-
-  /// Fills `into` with a range of the file's bytes.
-  void fill_image(Range range, std::span<std::byte> into, const FillPiece& fill) const {
-    if (const Range part = overlap(range, {0, std::ssize(layout_.header)}); !part.empty()) {
-      std::memcpy(into.data(), layout_.header.data() + part.begin, part.size());
-    }
-    for_each_piece(range, into, fill);
   }
 
   void in_background(std::function<void()> task) {
@@ -198,29 +185,32 @@ class Saver::Work {
         // Gives the space back, unless a receipt has promised the shard to rank 0. The hidden folder stays, because
         // its removal is what tells the other ranks that all went well.
         file_.reset();
-        if (!is_present(receipt_path(staging_, options_.rank))) remove_tree(shard_path());
+        if (!is_present(receipt_path(staging_, options_.rank))) {
+          for (const Shard* shard : {&trained_, &frozen_}) remove_tree(path_of(*shard));
+        }
         throw RunError("cannot save the checkpoint of step {}, and earlier ones are untouched: {}", state_.step,
                        error.what());
       }
     });
   }
 
-  void write_block(std::int64_t start, std::span<std::byte> bytes) {
+  void write_block(Shard& shard, std::int64_t start, std::span<std::byte> bytes) {
     writer_.throw_if_cancelled();
-    for_each_piece(block_at(start), bytes, [this](std::size_t piece, Range, Elements values) {
+    shard.image.for_each_piece(shard.image.block_at(start), bytes, [this](std::size_t piece, Range, Elements values) {
       require_finite(options_.pieces[piece], values);
     });
-    if (!file_) {
+    if (start == 0) {
       make_folders(staging_ / "new");
-      file_ = std::make_unique<File>(shard_path(), File::Mode::create);
+      file_ = std::make_unique<File>(path_of(shard), File::Mode::create);
+      shard.entry = {shard.image.bytes, {}, shard.entry.file};
     }
-    shard_.checksums.push_back(checksum_of(bytes));
+    shard.entry.checksums.push_back(checksum_of(bytes));
     file_->write(bytes);
+    if (start + std::ssize(bytes) == shard.image.bytes) std::exchange(file_, nullptr)->sync();
   }
 
   void finish() {
-    file_->sync();
-    file_.reset();
+    if (options_.carried != nullptr) options_.carried->put_into(staging_ / "new");
     if (options_.rank == 0) {
       commit();
       retire_older();
@@ -242,12 +232,18 @@ class Saver::Work {
   }
 
   [[nodiscard]] std::string receipt() const {
-    Manifest part{.state = state_, .shards = {shard_}};
-    for (const ShardLayout::Place& place : layout_.places) {
-      const Piece& piece = options_.pieces[place.piece];
-      if (part.tensors.empty() || part.tensors.back().name != piece.name) part.tensors.push_back({piece.name});
-      part.tensors.back().pieces[piece.kind].push_back({piece.elements, piece.dtype, options_.rank, place.bytes.begin});
+    Manifest part{.state = state_};
+    for (const Shard* shard : {&trained_, &frozen_}) {
+      if (shard == &frozen_ && shard->image.places.empty()) continue;
+      for (const ShardImage::Place& place : shard->image.places) {
+        const Piece& piece = options_.pieces[place.piece];
+        if (part.tensors.empty() || part.tensors.back().name != piece.name) part.tensors.push_back({piece.name});
+        part.tensors.back().pieces[piece.kind].push_back(
+            {piece.elements, piece.dtype, std::ssize(part.shards), place.bytes.begin});
+      }
+      part.shards.push_back(shard->entry);
     }
+    if (options_.carried != nullptr) part.shards.push_back(options_.carried->entry());
     return format_manifest(part);
   }
 
@@ -263,7 +259,10 @@ class Saver::Work {
     const Manifest manifest =
         join_manifests({.state = state_, .run = options_.run, .tensors = options_.tensors}, receipts);
     total_bytes_ = 0;
-    for (const ShardFile& shard : manifest.shards) total_bytes_ += shard.bytes;
+    for (const ShardFile& shard : manifest.shards) {
+      std::error_code error;
+      if (fs::hard_link_count(staging_ / "new" / shard.file, error) == 1 || error) total_bytes_ += shard.bytes;
+    }
     write_durably(staging_ / "new" / "manifest.json", format_manifest(manifest));
     sync_folder(staging_ / "new");
     writer_.sleep_until([this] { return confirmed_.load(); });
@@ -297,7 +296,9 @@ class Saver::Work {
   }
 
   SaverOptions options_;
-  ShardLayout layout_;
+  Shard trained_;
+  Shard frozen_;
+  std::optional<FileStamp> last_frozen_;
   std::unique_ptr<Pages> snapshot_;
   std::unique_ptr<Pages> block_;
   std::optional<std::int64_t> saved_step_;
@@ -307,7 +308,7 @@ class Saver::Work {
   RunState state_;
   fs::path staging_;
   std::unique_ptr<File> file_;
-  ShardFile shard_;
+  bool frozen_is_linked_ = false;
   Clock::time_point started_;
   double pause_seconds_ = 0;
   double write_seconds_ = 0;

@@ -8,7 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/manifest.hpp"
+#include "checkpoint/carried.hpp"
+#include "checkpoint/shard_image.hpp"
 #include "support/files.hpp"
 
 namespace zt {
@@ -25,11 +26,9 @@ struct SaverOptions {
   /// moments once or not at all.
   std::vector<Piece> pieces;
   std::function<void()> while_waiting;  ///< Called every few milliseconds while a call waits, so that a test can act.
+  const Checkpoint* resumed = nullptr;  ///< What the state was loaded from, if that is this run's own.
+  const Carried* carried = nullptr;     ///< On one rank.
 };
-
-/// Copies `within`, a range counted from the start of pieces[piece], to host memory of that piece's dtype.
-/// It runs on the thread that called the Saver, and the copy must be complete when it returns.
-using FillPiece = std::function<void(std::size_t piece, Range within, Elements into)>;
 
 /// All ranks must save the same steps. One thread uses it. A failure to write is a RunError, on the rank that failed.
 ///
@@ -48,7 +47,8 @@ class Saver {
   /// Call it a step or more before a `save`. Later calls do nothing.
   void prepare();
   /// Waits for the previous save, fills the snapshot, and returns while it is written. Every rank waits for the
-  /// slowest here, so that none waits for it in a collective.
+  /// slowest here, so that none waits for it in a collective. Frozen pieces are not in the snapshot: the first save
+  /// writes them before it returns, and later ones link to that file.
   void save(const RunState& state, const FillPiece& fill);
   /// Lets the save that is under way become whole.
   void confirm();

@@ -12,17 +12,16 @@ namespace {
 
 struct Sizes {
   std::int64_t checkpoint_bytes = 0;
+  std::int64_t shared_bytes = 0;  ///< Of files that all checkpoints link to.
   std::int64_t export_bytes = 0;
 };
 
 Sizes sizes_of(const Job& job) {
-  const OptimizerConfig& optimizer = job.config.optimizer;
-  std::int64_t copies = optimizer.momentum != 0 ? 2 : 1;
-  if (optimizer.type == OptimizerType::adamw) copies = 3;
+  const std::int64_t copies = 1 + std::ssize(job.plan.optimizer_state);
   const ParameterCount count = count_parameters(job.model.parameters);
   const std::int64_t width = size_of(job.config.precision.dtype);
-  return {(count.trainable * copies * size_of(DType::f32)) + ((count.all - count.trainable) * width),
-          count.all * width};
+  return {count.trainable * copies * size_of(DType::f32), ((count.all - count.trainable) * width) + job.carried_bytes,
+          (count.all * width) + job.carried_bytes};
 }
 
 /// What a killed job has left in `folder`, and the next start removes.
@@ -65,19 +64,21 @@ std::optional<DiskShortage> disk_shortage(const Job& job, bool fresh) {
     const std::int64_t kept = config.keep == 0 ? held + saves : std::min<std::int64_t>(held + saves, config.keep);
     const std::int64_t at_once = std::max(std::min(held + saves, kept + 1), held + 1);
     const auto of = [&](std::int64_t count) {
-      return static_cast<double>(count - held) * static_cast<double>(sizes.checkpoint_bytes);
+      return (static_cast<double>(count - held) * static_cast<double>(sizes.checkpoint_bytes)) +
+             static_cast<double>(held == 0 ? sizes.shared_bytes : 0);
     };
     const double need = std::min(std::max(of(at_once), of(kept) + static_cast<double>(sizes.export_bytes)), 0x1p62);
     if (need <= static_cast<double>(*free)) return std::nullopt;
     return DiskShortage{
         certain,
         fmt::format(
-            "{}: its disk has {} of free space, and the run {} {}, for {} of {} at once and a final model of {}; "
+            "{}: its disk has {} of free space, and the run {} {}, for {} of {} at once{} and a final model of {}; "
             "free some space, {}choose another run.output_dir",
             folder.string(), format_bytes(*free), certain ? "needs" : "may come to need",
             format_bytes(static_cast<std::int64_t>(need)), counted(at_once, "checkpoint"),
-            format_bytes(sizes.checkpoint_bytes), format_bytes(sizes.export_bytes),
-            at_once > 2 ? "set checkpoint.keep = 1, or " : "or ")};
+            format_bytes(sizes.checkpoint_bytes),
+            sizes.shared_bytes > 0 ? fmt::format(", {} of frozen tensors", format_bytes(sizes.shared_bytes)) : "",
+            format_bytes(sizes.export_bytes), at_once > 2 ? "set checkpoint.keep = 1, or " : "or ")};
   };
   const bool counts_steps = config.every > 0 && (config.from.empty() || !saved.empty());
   const std::int64_t saves = 1 + (counts_steps ? ((job.last_step - 1) / config.every) - (done / config.every) : 0);

@@ -46,6 +46,7 @@ void Executor::execute(const Compute& compute) {
     replay_key_.push_back(reinterpret_cast<std::uintptr_t>(address));
     return address;
   };
+  call.regions.resize(compute.regions.size());
   std::ranges::transform(compute.regions, call.regions.begin(),
                          [&](BufferId buffer) { return keyed(buffer ? parts_.state.buffer(buffer).data : nullptr); });
   for (const GroupBuffer& held : compute.weights) {

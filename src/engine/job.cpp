@@ -13,6 +13,7 @@
 #include "engine/speed_notices.hpp"
 #include "models/models.hpp"
 #include "plan/verify/verify.hpp"
+#include "support/text.hpp"
 
 namespace zt {
 namespace {
@@ -83,6 +84,7 @@ bool open_model(Job& job, Fetch fetch, Problems& problems) {
       !model)
     return false;
   job.model = std::move(*model);
+  append(job.notices, job.model.notices);
   if (job.model_folder.empty()) return true;
   for (const std::optional<std::string>& notice : {notice_if_incomplete(job.model_folder), adapter_notice(job)}) {
     if (notice) job.notices.push_back(*notice);
@@ -93,7 +95,14 @@ bool open_model(Job& job, Fetch fetch, Problems& problems) {
                                 ? "the model's weights are fetched when training starts, and checked then"
                                 : job.model_folder.string() + " has no weights yet, which training needs");
     } else {
-      append(job.notices, ModelFolder(job.model_folder, job.model.files).check(job.model.parameters, wanted, problems));
+      const ModelFolder weights(job.model_folder, job.model.files);
+      append(job.notices, weights.check(job.model.parameters, wanted, problems));
+      for (const StoredTensor& tensor : weights.carried()) job.carried_bytes += tensor.bytes.size();
+      if (job.carried_bytes > 0) {
+        job.notices.push_back(
+            fmt::format("only the language model trains; {} of other tensors, such as {:.80}, go into final/ unchanged",
+                        format_bytes(job.carried_bytes), weights.carried().front().name));
+      }
     }
   });
   return true;
@@ -184,7 +193,7 @@ Prediction predict_variant(const Job& job, const Config& variant) {
 ParameterCount count_parameters(const Parameters& parameters) {
   ParameterCount count;
   for (const Parameter& parameter : parameters) {
-    count.all += parameter.elements();
+    if (!parameter.is_buffer) count.all += parameter.elements();
     if (parameter.trainable) count.trainable += parameter.elements();
   }
   return count;

@@ -24,7 +24,8 @@ struct Job {
   Data data;
   CompiledModel compiled;
   Plan plan;
-  std::int64_t last_step = 0;  ///< run.steps, or what run.epochs comes to.
+  std::int64_t last_step = 0;      ///< run.steps, or what run.epochs comes to.
+  std::int64_t carried_bytes = 0;  ///< Of the tensors in the model's files that only pass on to its export.
   std::vector<std::string> notices;
 
   [[nodiscard]] bool cuda() const { return compiled.options.gpu.has_value(); }

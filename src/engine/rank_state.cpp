@@ -97,7 +97,8 @@ SavedPieces RankState::saved_pieces() const {
   for (const StateSlice& slice : counted_) {
     const auto add = [&](const NamedTensor& tensor, Range of_tensor, Range of_slice) {
       const auto save = [&](std::string_view kind, Elements memory) {
-        saved.pieces.push_back({tensor.name, std::string(kind), of_tensor, memory.dtype});
+        saved.pieces.push_back(
+            {tensor.name, std::string(kind), of_tensor, memory.dtype, !parameters_[slice.parameter].trainable});
         saved.memory.push_back(memory.slice(of_slice));
       };
       save(weights_kind, slice.most_exact_weights());

@@ -21,6 +21,10 @@ std::string blockwise_notice(AttentionProblem problem, const GpuTarget& gpu) {
     causes.emplace_back("attention dropout");
     remedies.emplace_back("model.attention_dropout (gpt2: model.attn_pdrop) = 0");
   }
+  if (problem.head_dim > 256 && std::exchange(problem.segments, 0) > 0) {
+    causes.push_back(fmt::format("packing with heads of {}", problem.head_dim));
+    remedies.emplace_back("data.pack = false");
+  }
   if (problem.dtype == DType::f32 && (problem.segments > 0 || problem.slides())) {
     causes.emplace_back(problem.segments > 0 ? "packing in fp32" : "a sliding window in fp32");
     remedies.emplace_back(R"(precision.dtype = "bf16")");

@@ -52,15 +52,7 @@ class TrainingLoop {
         trainer_(
             job, session.rank(), device_, communicator_,
             {[this] { return requests(); }, [this](const Program& program, int index) { observe(program, index); }}),
-        saved_(trainer_.memory().saved_pieces()),
-        saver_({.run_dir = config_.run.output_dir,
-                .attempt = folder.attempt(),
-                .rank = session.rank(),
-                .world_size = session.world_size(),
-                .keep = config_.checkpoint.keep,
-                .run = start_.description,
-                .tensors = list_tensors(job.profile().parameters),
-                .pieces = saved_.pieces}) {}
+        saved_(trainer_.memory().saved_pieces()) {}
 
   int run() {
     announce();
@@ -73,13 +65,15 @@ class TrainingLoop {
     last_step_end_ = last_save_ = Clock::now();
     while (!stopping && state_.step < job_.last_step) {
       const bool counts_to_save = config_.checkpoint.every > 0 && (state_.step + 1) % config_.checkpoint.every == 0;
-      if (state_.step + 1 < job_.last_step && (counts_to_save || share_of_save_interval() > 0.9)) saver_.prepare();
+      if (state_.step + 1 < job_.last_step && (counts_to_save || share_of_save_interval() > 0.9)) saver_->prepare();
       const Requests asked = take_step();
       stopping = (asked.stop && state_.step < job_.last_step) || !validate_if_due();
-      saver_.poll();
+      saver_->poll();
       if (!stopping && state_.step < job_.last_step && (counts_to_save || asked.save)) {
         if (save_awaits_loss_) require_finite_loss();
         save(&Saver::save);
+        // A rank may have had frozen weights to write, and none may wait for its disk in a collective.
+        if (!std::ranges::all_of(job_.profile().parameters, &Parameter::trainable)) session_.barrier();
         save_awaits_loss_ = true;
       }
     }
@@ -132,6 +126,22 @@ class TrainingLoop {
       source = &model_folder.emplace(job_.model_folder, job_.model.files);
     }
     trainer_.memory().load(source, start_.with_moments, config_.run.seed);
+    if (source != nullptr) {
+      const fs::path& run_dir = config_.run.output_dir;
+      start_.description.file_prefixes = model_folder ? model_folder->prefixes() : folder_.start()->run().file_prefixes;
+      if (session_.rank() == 0)
+        carried_ = model_folder ? Carried::from(*model_folder, run_dir) : Carried::from(*folder_.start(), run_dir);
+    }
+    saver_ = std::make_unique<Saver>(SaverOptions{.run_dir = config_.run.output_dir,
+                                                  .attempt = folder_.attempt(),
+                                                  .rank = session_.rank(),
+                                                  .world_size = session_.world_size(),
+                                                  .keep = config_.checkpoint.keep,
+                                                  .run = start_.description,
+                                                  .tensors = list_tensors(job_.profile().parameters),
+                                                  .pieces = saved_.pieces,
+                                                  .resumed = folder_.resumes() ? &*folder_.start() : nullptr,
+                                                  .carried = carried_.get()});
     // No rank may wait in a collective, which can time out, for one that is still reading.
     session_.barrier();
     session_.set_activity(RankPhase::connecting, state_.step);
@@ -174,7 +184,7 @@ class TrainingLoop {
     const double lr = learning_rate(config_, step, start_.description.schedule_steps);
     const StepResult result = trainer_.step(state_, lr);
     // A step without a finite loss makes no update, so these were the weights that were saved last.
-    if (std::isfinite(result.verdict.loss) && std::exchange(save_awaits_loss_, false)) saver_.confirm();
+    if (std::isfinite(result.verdict.loss) && std::exchange(save_awaits_loss_, false)) saver_->confirm();
     const double seconds = seconds_since(last_step_end_);
     last_step_end_ = Clock::now();
     const std::int64_t tokens = config_.batch.global_size * config_.data.sequence_length;
@@ -218,7 +228,7 @@ class TrainingLoop {
 
   void save(void (Saver::*how)(const RunState&, const FillPiece&)) {
     session_.set_activity(RankPhase::saving, state_.step);
-    (saver_.*how)(state_, [this](std::size_t piece, Range within, Elements into) {
+    (*saver_.*how)(state_, [this](std::size_t piece, Range within, Elements into) {
       device_.download(saved_.memory[piece].slice(within).data,
                        {static_cast<std::byte*>(into.data), static_cast<std::size_t>(into.bytes())});
     });
@@ -236,7 +246,8 @@ class TrainingLoop {
   Communicator& communicator_;
   Trainer trainer_;
   SavedPieces saved_;
-  Saver saver_;
+  std::unique_ptr<Carried> carried_;
+  std::unique_ptr<Saver> saver_;
   bool save_awaits_loss_ = false;
   std::optional<Reporter> reporter_;  ///< On rank 0.
   std::optional<StepTrace> trace_;

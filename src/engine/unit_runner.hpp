@@ -40,7 +40,7 @@ struct UnitCall {
   Phase phase = Phase::forward;
   int micro_batch = 0;
   MicroBatch batch;
-  PerRegion<void*> regions{};
+  PerRegion<void*> regions;
   /// By ParamId. Only the weights and gradients that the phase's profile lists are valid.
   std::span<const ParameterMemory> parameters;
 };

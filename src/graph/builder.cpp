@@ -1,6 +1,7 @@
 #include "graph/builder.hpp"
 
 #include <stdexcept>
+#include <utility>
 
 #include "graph/rules.hpp"
 #include "support/error.hpp"
@@ -14,15 +15,25 @@ Scope operator/(const Scope& scope, std::string_view name) {
 Scope operator/(const Scope& scope, std::int64_t index) { return scope / std::to_string(index); }
 
 Value Builder::begin_unit(std::string name) {
-  const std::int64_t columns = model_.units.empty() ? 0 : graph().values[graph().output].columns;
+  const EdgeId hidden = model_.units.empty() ? EdgeId() : graph().ports[1].edge;
   model_.units.add({.name = std::move(name)});
-  if (columns == 0) return {this};
-  const Value input = activation(columns);
-  graph().input = input.id;
+  if (!hidden) return {this};
+  const Value input = activation(edge_columns_[hidden]);
+  graph().ports[0] = {hidden, input.id};
   return input;
 }
 
-void Builder::end_unit(Value output) { graph().output = output.id; }
+Port Builder::new_edge(Value value) { return {edge_columns_.add(value.columns), value.id, /*outgoing=*/true}; }
+
+void Builder::end_unit(Value output) { graph().ports[1] = new_edge(output); }
+
+EdgeId Builder::send(Value value) { return graph().ports.emplace_back(new_edge(value)).edge; }
+
+Value Builder::receive(EdgeId edge) {
+  const Value value = activation(edge_columns_[edge]);
+  graph().ports.push_back({edge, value.id});
+  return value;
+}
 
 ValueId Builder::weight(const std::string& name, std::vector<std::int64_t> shape, const Initializer& initializer) {
   ParamId& id = by_name_[name];
@@ -35,6 +46,21 @@ ValueId Builder::weight(const std::string& name, std::vector<std::int64_t> shape
   expect(model_.parameters[id].shape == shape, "tied weights have one shape");
   return graph().values.add(
       {ValueInfo::Kind::weight, shape.back(), id, model_.parameters[id].elements() / shape.back()});
+}
+
+ValueId Builder::flat_weight(const std::string& name, std::vector<std::int64_t> shape, const Initializer& initializer) {
+  const ValueId id = weight(name, std::move(shape), initializer);
+  ValueInfo& value = graph().values[id];
+  value.columns *= std::exchange(value.rows, 1);
+  return id;
+}
+
+ValueId Builder::buffer(const std::string& name, std::vector<std::int64_t> shape, const Initializer& initializer) {
+  const ValueId id = weight(name, std::move(shape), initializer);
+  Parameter& parameter = model_.parameters[graph().values[id].parameter];
+  parameter.trainable = false;
+  parameter.is_buffer = true;
+  return id;
 }
 
 Value Builder::activation(std::int64_t columns) { return {this, graph().values.add({.columns = columns}), columns}; }

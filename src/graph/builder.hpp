@@ -48,11 +48,18 @@ class Builder {
   /// Opens a unit, and returns its input: the previous unit's output, if there is one.
   Value begin_unit(std::string name);
   void end_unit(Value output);
+  /// Passes a value of the open unit to one later unit, beside the hidden state.
+  EdgeId send(Value value);
+  Value receive(EdgeId edge);
   Model finish() && { return std::move(model_); }
 
   [[nodiscard]] float deviation() const { return deviation_; }
   /// The parameter of that name, which is made on its first use.
   ValueId weight(const std::string& name, std::vector<std::int64_t> shape, const Initializer& initializer);
+  /// The same for ops that take the tensor as one row.
+  ValueId flat_weight(const std::string& name, std::vector<std::int64_t> shape, const Initializer& initializer);
+  /// A tensor that files hold and that nothing trains.
+  ValueId buffer(const std::string& name, std::vector<std::int64_t> shape, const Initializer& initializer);
   Value activation(std::int64_t columns);
   /// Adds a node to the open unit. If it breaks its op's shape rule, that is a fault of the model's file.
   void add(Node node);
@@ -63,7 +70,10 @@ class Builder {
   Mask new_mask(float probability) { return {probability, dropout_sites_++}; }
 
  private:
+  Port new_edge(Value value);
+
   Model model_;
+  Table<EdgeId, std::int64_t> edge_columns_;
   std::map<std::string, ParamId> by_name_;
   float deviation_;
   std::uint32_t dropout_sites_ = 0;

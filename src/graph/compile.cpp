@@ -1,6 +1,7 @@
 #include "graph/compile.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "graph/passes.hpp"
 #include "support/error.hpp"
@@ -23,34 +24,54 @@ std::int64_t loss_chunk_tokens(const Graph& head, const CompileOptions& options)
   return std::min(round_up(even, least / 16), options.tokens());
 }
 
-void add_training(const Graph& graph, const Parameters& parameters, bool input_gradient, UnitDraft& draft) {
-  // The head yields its loss and its gradients together.
-  draft.nodes[graph.output ? Phase::forward : Phase::backward] = graph.nodes;
-  if (graph.output) draft.hand_over(Phase::forward, graph.output, Region::output);
-  differentiate(graph, parameters, input_gradient, draft);
-}
-
-CompiledUnit compile_unit(Graph graph, const Parameters& parameters, bool input_gradient,
-                          const CompileOptions& options) {
+CompiledUnit compile_unit(Graph graph, const Parameters& parameters, const CompileOptions& options) {
   fuse_gates(graph);
   UnitDraft draft{.values = graph.values};
-  if (graph.input) draft.boundary[graph.input] = Region::input;
   add_evaluation(graph, draft);
-  add_training(graph, parameters, input_gradient, draft);
+  // The head yields its loss and its gradients together.
+  draft.nodes[graph.is_head() ? Phase::backward : Phase::forward] = graph.nodes;
+  for (std::size_t index = 0; index < graph.ports.size(); ++index) {
+    const Port& port = graph.ports[index];
+    if (port.outgoing) {
+      draft.hand_over(Phase::forward, port.value, region_of_port(index, false));
+    } else if (port.edge) {
+      draft.boundary[port.value] = region_of_port(index, false);
+    }
+  }
+  differentiate(graph, parameters, draft);
   fold_sums(draft);
   recompute(draft, options.recomputation);
-  if (options.split_backward && graph.output) split_backward(draft);
-  const std::int64_t chunk_tokens = graph.output ? options.tokens() : loss_chunk_tokens(graph, options);
+  if (options.split_backward && !graph.is_head()) split_backward(draft);
+  const std::int64_t chunk_tokens = graph.is_head() ? loss_chunk_tokens(graph, options) : options.tokens();
   return place_values(std::move(draft), chunk_tokens, options.dtype);
+}
+
+/// Joins the next unit to the edges of those before it, and adds its own. Returns the edge at each port.
+std::vector<EdgeId> connect(Graph& graph, const CompileOptions& options, ModelProfile& profile) {
+  const UnitId unit(std::ssize(profile.units));
+  for (Port& port : graph.ports) {
+    if (!port.edge || port.outgoing) continue;
+    Edge& edge = profile.edges[port.edge];
+    expect(!std::exchange(edge.consumer, unit), "an edge has one consumer");
+    port.has_gradient = edge.has_gradient;
+  }
+  const Table<ValueId, char> needed = find_needed_gradients(graph, profile.parameters);
+  std::vector<EdgeId> edges;
+  for (Port& port : graph.ports) {
+    edges.push_back(port.edge);
+    if (!port.outgoing) continue;
+    port.has_gradient = needed[port.value] != 0;
+    profile.edges.resize(std::max<std::size_t>(profile.edges.size(), port.edge.value + 1));
+    profile.edges[port.edge] = {
+        unit, {}, bytes_of(graph.values[port.value], options.tokens(), options.dtype), port.has_gradient};
+  }
+  return edges;
 }
 
 void profile_compiled(const CompiledUnit& unit, const CompileOptions& options, UnitProfile& profile) {
   for (const Phase phase : all_phases) profile.phases[phase] = profile_of(unit, phase, options);
   // Split, the embedding's backward phase has nothing to do, but schedules count on it.
-  if (profile.phases[Phase::backward_weights].runs) {
-    profile.phases[Phase::backward].runs = true;
-    profile.phases[Phase::backward].reads[Region::output_gradient] = true;
-  }
+  if (profile.phases[Phase::backward_weights].runs) profile.phases[Phase::backward].runs = true;
 }
 
 std::vector<ParamId> parameters_of(const Graph& graph) {
@@ -67,24 +88,26 @@ CompiledModel compile(const Model& model, const CompileOptions& options) {
   Model source = model;
   if (!options.eager) stack_products(source);
 
-  CompiledModel compiled{.options = options, .rotation = source.rotation};
+  CompiledModel compiled{.options = options, .rotations = source.rotations};
   ModelProfile& profile = compiled.profile;
   profile.parameters = std::move(source.parameters);
   profile.dtype = options.dtype;
-  profile.constant_bytes = options.sequence_length * 2 * std::ssize(source.rotation.frequencies) * size_of(DType::f32);
-  bool follows_trainable = false;
+  for (const Rotation& rotation : source.rotations)
+    profile.constant_bytes += rotation.table_bytes(options.sequence_length);
   for (Unit& unit : source.units) {
-    UnitProfile entry{.name = unit.name, .parameters = parameters_of(unit.graph)};
+    UnitProfile entry{
+        .name = unit.name, .parameters = parameters_of(unit.graph), .edges = connect(unit.graph, options, profile)};
     if (options.eager) {
-      profile_eagerly(unit.graph, profile.parameters, follows_trainable, options, entry);
+      profile_eagerly(unit.graph, profile.parameters, options, entry);
       compiled.graphs.add(std::move(unit.graph));
     } else {
-      compiled.units.add(compile_unit(std::move(unit.graph), profile.parameters, follows_trainable, options));
+      compiled.units.add(compile_unit(std::move(unit.graph), profile.parameters, options));
       profile_compiled(compiled.units.back(), options, entry);
     }
-    for (const ParamId parameter : entry.parameters) follows_trainable |= profile.parameters[parameter].trainable;
     profile.units.add(std::move(entry));
   }
+  expect(std::ranges::all_of(profile.edges, [](const Edge& edge) { return static_cast<bool>(edge.consumer); }),
+         "an edge has one consumer");
   return compiled;
 }
 

@@ -33,7 +33,7 @@ struct CompiledUnit {
 struct CompiledModel {
   CompileOptions options;
   ModelProfile profile;
-  Rotation rotation;
+  Table<RotationId, Rotation> rotations;
   Table<UnitId, Graph> graphs;        ///< If eager: the units as the model wrote them.
   Table<UnitId, CompiledUnit> units;  ///< Otherwise.
 };

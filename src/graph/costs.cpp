@@ -27,7 +27,7 @@ struct EagerMemory {
 
 EagerMemory estimate_eager_memory(const Graph& graph, const Parameters& parameters, const CompileOptions& options) {
   EagerMemory memory;
-  std::set<ValueId> saved{graph.output};
+  std::set<ValueId> saved;
   for (const Node& node : graph.nodes) {
     const auto held =
         visit_model_op<Saved>(node.op, [&](const auto& op) { return op.saved({{node, graph.values}, options}); });
@@ -47,10 +47,13 @@ EagerMemory estimate_eager_memory(const Graph& graph, const Parameters& paramete
     const std::int64_t gradient_bytes = (weight_elements * size_of(options.dtype)) + widening;
     memory.backward_bytes = std::max({memory.backward_bytes, 2 * result_bytes, result_bytes + gradient_bytes});
   }
-  for (const ValueId value : saved) {
-    if (value && value != graph.input)
-      memory.held_bytes += bytes_of(graph.values[value], options.tokens(), options.dtype);
+  for (const Port& port : graph.ports) {
+    if (port.outgoing) saved.insert(port.value);
   }
+  for (const Port& port : graph.ports) {
+    if (!port.outgoing) saved.erase(port.value);
+  }
+  for (const ValueId value : saved) memory.held_bytes += bytes_of(graph.values[value], options.tokens(), options.dtype);
   return memory;
 }
 
@@ -67,7 +70,7 @@ PhaseProfile profile_of(const CompiledUnit& unit, Phase phase, const CompileOpti
       if (const ParamId parameter = unit.values[input].parameter) {
         add_once(profile.weights, parameter);
       } else if (profile.written_bytes[unit.places[input].region] == 0) {
-        profile.reads[unit.places[input].region] = true;
+        profile.reads[unit.places[input].region] = 1;
       }
     }
     for (const ValueId output : node.outputs) {
@@ -87,28 +90,34 @@ PhaseProfile profile_of(const CompiledUnit& unit, Phase phase, const CompileOpti
   return profile;
 }
 
-void profile_eagerly(const Graph& graph, const Parameters& parameters, bool input_gradient,
-                     const CompileOptions& options, UnitProfile& profile) {
-  const auto bytes = [&](ValueId value) {
-    return value ? bytes_of(graph.values[value], options.tokens(), options.dtype) : 0;
-  };
+void profile_eagerly(const Graph& graph, const Parameters& parameters, const CompileOptions& options,
+                     UnitProfile& profile) {
   const EagerMemory memory = estimate_eager_memory(graph, parameters, options);
   PhaseProfile forward{.runs = true, .weights = profile.parameters, .library_bytes = 3 * memory.forward_bytes};
-  forward.reads[Region::input] = static_cast<bool>(graph.input);
   for (const Node& node : graph.nodes) forward.flops += cost_of({{node, graph.values}, options}).flops;
-
   PhaseProfile backward = forward;
-  forward.written_bytes[Region::output] = bytes(graph.output);
+  for (std::size_t index = 0; index < graph.ports.size(); ++index) {
+    const Port& port = graph.ports[index];
+    if (!port.edge) continue;
+    const std::int64_t bytes = bytes_of(graph.values[port.value], options.tokens(), options.dtype);
+    const Region value = region_of_port(index, false);
+    const Region gradient = region_of_port(index, true);
+    if (port.outgoing) {
+      forward.written_bytes[value] = bytes;
+      backward.reads[gradient] = port.has_gradient ? 1 : 0;
+    } else {
+      forward.reads[value] = backward.reads[value] = 1;
+      backward.written_bytes[gradient] = port.has_gradient ? bytes : 0;
+    }
+  }
   profile.phases[Phase::evaluate] = forward;
-  if (graph.output) profile.phases[Phase::forward] = forward;
+  if (!graph.is_head()) profile.phases[Phase::forward] = forward;
 
   for (const ParamId parameter : profile.parameters) {
     if (parameters[parameter].trainable) backward.gradients.push_back(parameter);
   }
-  if (backward.gradients.empty() && !input_gradient) return;
-  const bool runs_forward = !graph.output || options.recomputation != Recomputation::none;
-  backward.reads[Region::output_gradient] = static_cast<bool>(graph.output);
-  backward.written_bytes[Region::input_gradient] = input_gradient ? bytes(graph.input) : 0;
+  if (backward.gradients.empty() && std::ranges::none_of(graph.ports, &Port::has_gradient)) return;
+  const bool runs_forward = graph.is_head() || options.recomputation != Recomputation::none;
   backward.flops *= runs_forward ? 3 : 2;
   backward.library_bytes = memory.backward_bytes + (runs_forward ? memory.held_bytes : 0);
   profile.phases[Phase::backward] = backward;

@@ -101,7 +101,7 @@ bool fold_into_norm(const UnitDraft& draft, std::vector<Node>& nodes, std::ptrdi
   const auto norm = std::find_if(nodes.begin() + index + 1, nodes.end(),
                                  [&](const Node& node) { return std::ranges::count(node.inputs, result) > 0; });
   if (norm == nodes.end() || !norm->op.as<Norm>() || (*norm)[Norm::sum]) return false;
-  if (NodeView{*norm, draft.values}.columns(Norm::weight) != draft.values[result].columns) return false;
+  if (norm->op.as<Norm>()->width != draft.values[result].columns) return false;
   norm->bind({Norm::x, sum[Add::a]});
   norm->bind({Norm::residual, sum[Add::b]});
   norm->bind({Norm::sum, result});

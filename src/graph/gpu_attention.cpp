@@ -36,7 +36,8 @@ AttentionRoute choose_route(const AttentionProblem& problem, const GpuTarget& gp
   }
   const bool dense = problem.segments == 0 && !problem.slides();
   // With segments, the memory-efficient backward would take the longest one's memory for each.
-  if (problem.dtype == DType::f32) return dense ? AttentionRoute::efficient : AttentionRoute::blockwise;
+  if (problem.dtype == DType::f32 || head_dim > 256)
+    return dense ? AttentionRoute::efficient : AttentionRoute::blockwise;
   // For other lengths, the backward of cuDNN up to 9.15 uploads them from host memory that it then frees. That stalls
   // the stream, and a replayed graph would read whatever lies there.
   const bool suits_cudnn = head_dim <= 128 && problem.sequence_length % 128 == 0;
@@ -60,7 +61,11 @@ std::int64_t attention_workspace_bytes(const AttentionProblem& problem, const Gp
   if (route == AttentionRoute::blockwise) return 0;
   const std::int64_t statistic_bytes = problem.rows * problem.sequence_length * problem.heads * fp32_bytes;
   const std::int64_t query_bytes = statistic_bytes / fp32_bytes * problem.head_dim * size_of(problem.dtype);
-  if (route == AttentionRoute::efficient) return (backward ? 8 : 3) * query_bytes;
+  if (route == AttentionRoute::efficient) {
+    // For 16 bits it sums its results in fp32.
+    const std::int64_t wide_bytes = problem.dtype == DType::f32 ? 0 : 2 * query_bytes;
+    return ((backward ? 8 : 3) * query_bytes) + ((backward ? 3 : 1) * wide_bytes);
+  }
   if (!backward) return statistic_bytes;
   // Both cuDNN and FlashAttention first give each query head its own gradients of the key and the value.
   const std::int64_t ungrouped_bytes = problem.kv_heads < problem.heads ? 2 * query_bytes : 0;

@@ -1,35 +1,51 @@
 // Reverse-mode differentiation, by each op's own rule.
 
 #include <algorithm>
+#include <utility>
 
 #include "graph/passes.hpp"
 #include "support/error.hpp"
 
 namespace zt {
 
+Table<ValueId, char> find_needed_gradients(const Graph& graph, const Parameters& parameters) {
+  Table<ValueId, char> needed(graph.values.size());
+  for (const ValueId value : graph.values.ids()) {
+    const ParamId parameter = graph.values[value].parameter;
+    needed[value] = parameter && parameters[parameter].trainable;
+  }
+  for (const Port& port : graph.ports) {
+    if (!port.outgoing && port.has_gradient) needed[port.value] = 1;
+  }
+  for (const Node& node : graph.nodes) {
+    const bool any = std::ranges::any_of(node.inputs, [&](ValueId input) { return input && needed[input] != 0; });
+    for (const ValueId output : node.outputs) needed[output] = any;
+  }
+  return needed;
+}
+
 class Backward::Pass {
  public:
-  Pass(const Graph& graph, const Parameters& parameters, bool input_gradient, UnitDraft& draft)
-      : draft_(draft), needed_(graph.values.size()), gradients_(graph.values.size()) {
-    for (const ValueId value : graph.values.ids()) {
-      const ParamId parameter = graph.values[value].parameter;
-      needed_[value] = (parameter && parameters[parameter].trainable) || (input_gradient && value == graph.input);
-    }
-    for (const Node& node : graph.nodes) {
-      for (const ValueId output : node.outputs) needed_[output] = depends_on_trainable(node);
-    }
-  }
+  Pass(const Graph& graph, const Parameters& parameters, UnitDraft& draft)
+      : draft_(draft), needed_(find_needed_gradients(graph, parameters)), gradients_(graph.values.size()) {}
 
   void run(const Graph& graph) {
-    if (needs(graph.output)) {
-      gradients_[graph.output] = draft_.add_like(graph.output);
-      draft_.boundary[gradients_[graph.output]] = Region::output_gradient;
+    for (std::size_t index = 0; index < graph.ports.size(); ++index) {
+      const Port& port = graph.ports[index];
+      if (!port.outgoing || !port.has_gradient) continue;
+      const ValueId arriving = draft_.add_like(port.value);
+      draft_.boundary[arriving] = region_of_port(index, true);
+      contribute(port.value, arriving);
     }
     for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
       if (!depends_on_trainable(*node)) continue;
       visit_model_op<void>(node->op, [&](const auto& op) { op.differentiate(Backward(*this, *node)); });
     }
-    if (needs(graph.input)) draft_.hand_over(Phase::backward, gradient_of(graph.input), Region::input_gradient);
+    for (std::size_t index = 0; index < graph.ports.size(); ++index) {
+      const Port& port = graph.ports[index];
+      if (!port.outgoing && port.has_gradient)
+        draft_.hand_over(Phase::backward, gradient_of(port.value), region_of_port(index, true));
+    }
   }
 
  private:
@@ -67,19 +83,24 @@ ValueId Backward::if_needed(In name) const { return pass_.needs(node[name]) ? no
 
 void Backward::pass_on(ValueId term, In name) const { pass_.contribute(node[name], term); }
 
+ValueId Backward::temporary(const ValueInfo& shape) const { return pass_.draft_.values.add(shape); }
+
+const ValueInfo& Backward::shape(ValueId value) const { return pass_.draft_.values[value]; }
+
 void Backward::emit(Node backward) const {
   UnitDraft& draft = pass_.draft_;
-  const std::vector<ValueId> targets = backward.outputs;
+  std::vector<std::pair<ValueId, ValueId>> terms;
   for (ValueId& output : backward.outputs) {
-    if (!output) continue;
-    output = draft.add_like(output);
-    if (draft.values[output].parameter) draft.values[output].kind = ValueInfo::Kind::gradient;
+    if (!output || output.value >= std::ssize(pass_.needed_)) continue;
+    const ValueId target = std::exchange(output, draft.add_like(output));
+    if (draft.values[output].parameter) {
+      draft.values[output].kind = ValueInfo::Kind::gradient;
+    } else {
+      terms.emplace_back(target, output);
+    }
   }
-  draft.nodes[Phase::backward].push_back(backward);
-  for (std::size_t slot = 0; slot < targets.size(); ++slot) {
-    if (targets[slot] && !draft.values[targets[slot]].parameter)
-      pass_.contribute(targets[slot], backward.outputs[slot]);
-  }
+  draft.nodes[Phase::backward].push_back(std::move(backward));
+  for (const auto& [target, term] : terms) pass_.contribute(target, term);
 }
 
 void Backward::drop_forward() const {
@@ -87,8 +108,8 @@ void Backward::drop_forward() const {
                 [&](const Node& other) { return other.inputs == node.inputs && other.outputs == node.outputs; });
 }
 
-void differentiate(const Graph& graph, const Parameters& parameters, bool input_gradient, UnitDraft& draft) {
-  Backward::Pass(graph, parameters, input_gradient, draft).run(graph);
+void differentiate(const Graph& graph, const Parameters& parameters, UnitDraft& draft) {
+  Backward::Pass(graph, parameters, draft).run(graph);
 }
 
 }  // namespace zt

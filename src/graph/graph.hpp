@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "graph/parameter.hpp"
+#include "graph/profile.hpp"
 #include "support/dtype.hpp"
 #include "support/numbers.hpp"
 
@@ -55,8 +55,8 @@ class Op {
 };
 
 /// An op names each of its operands by a constant of one of these types.
-enum class In : std::uint8_t {};
-enum class Out : std::uint8_t {};
+enum class In : std::uint16_t {};
+enum class Out : std::uint16_t {};
 
 /// Gives a named operand its value.
 struct Binding {
@@ -83,12 +83,22 @@ struct Node {
   std::vector<ValueId> outputs;
 };
 
+/// One end of an edge.
+struct Port {
+  EdgeId edge;
+  ValueId value;
+  bool outgoing = false;
+  bool has_gradient = false;  ///< As the edge; the compiler fills it in.
+};
+
 /// One unit's forward pass.
 struct Graph {
   Values values;
   std::vector<Node> nodes;
-  ValueId input;   ///< None for the embedding.
-  ValueId output;  ///< None for the head.
+  /// The first two are the hidden state's: the embedding leaves the first unused, and the head the second.
+  std::vector<Port> ports{{}, {}};
+
+  [[nodiscard]] bool is_head() const { return !ports[1].edge; }
 };
 
 }  // namespace zt

@@ -10,6 +10,7 @@ graph_sources = files(
   'model.cpp',
   'phases.cpp',
   'placing.cpp',
+  'rotation.cpp',
 )
 
 graph_uses = [support_dep]

@@ -22,23 +22,12 @@ void initial_values(const NamedTensor& tensor, std::uint64_t seed, Range element
     case Initializer::Kind::uniform:
       fill_uniform(key, elements.begin, start.value, into);
       break;
+    case Initializer::Kind::log_of_uniform:
+      fill_uniform(key, elements.begin, start.value, into);
+      for (float& value : into) value = std::log(std::max(std::abs(value), 1e-6F));
   }
   const Range zeroed = overlap(start.zeroed, elements).shifted(-elements.begin);
   if (!zeroed.empty()) std::ranges::fill(into.subspan(zeroed.begin, zeroed.size()), 0.0F);
-}
-
-std::vector<float> rotary_table(const Rotation& rotation, std::int64_t positions) {
-  const std::int64_t pairs = std::ssize(rotation.frequencies);
-  std::vector<float> table(positions * pairs * 2);
-  for (std::int64_t position = 0; position < positions; ++position) {
-    for (std::int64_t pair = 0; pair < pairs; ++pair) {
-      // Transformers rounds the angle to fp32, which shows at long positions.
-      const float angle = static_cast<float>(position) * rotation.frequencies[pair];
-      table[(position * pairs * 2) + pair] = std::cos(angle) * rotation.scale;
-      table[(position * pairs * 2) + pairs + pair] = std::sin(angle) * rotation.scale;
-    }
-  }
-  return table;
 }
 
 }  // namespace zt

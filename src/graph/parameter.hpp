@@ -12,10 +12,11 @@ using ParamId = Id<struct ParamTag>;
 
 /// How a tensor starts when no file holds it.
 struct Initializer {
-  enum class Kind : std::uint8_t { constant, normal, uniform };
+  enum class Kind : std::uint8_t { constant, normal, uniform, log_of_uniform };
   Kind kind = Kind::constant;
-  float value = 0;  ///< The constant, the standard deviation, or the bound.
-  Range zeroed;     ///< Elements that start at zero all the same: an embedding's padding row.
+  float value =
+      0;         ///< The constant, the standard deviation, or the bound: either side of 0, or for a logarithm above it.
+  Range zeroed;  ///< Elements that start at zero all the same: an embedding's padding row.
 };
 
 /// A tensor as files hold it, under its Hugging Face name.
@@ -32,6 +33,7 @@ struct Parameter {
   std::vector<NamedTensor> parts;
   std::vector<std::int64_t> shape;
   bool trainable = true;
+  bool is_buffer = false;  ///< Always frozen, and not counted as a parameter.
 
   [[nodiscard]] std::int64_t elements() const { return parts.back().elements.end; }
   [[nodiscard]] bool decays() const { return shape.size() >= 2; }

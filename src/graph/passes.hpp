@@ -53,9 +53,10 @@ void fold_sums(UnitDraft& draft);
 
 // gradients.cpp
 
-/// Appends the nodes that compute the gradients of `graph`'s trainable weights, and of its input if that is wanted,
-/// to the backward phase. Nothing is computed for a frozen weight, or for a value that depends on no trainable one.
-void differentiate(const Graph& graph, const Parameters& parameters, bool input_gradient, UnitDraft& draft);
+/// For each value, whether it depends on a trainable weight, or on an incoming edge that has a gradient.
+Table<ValueId, char> find_needed_gradients(const Graph& graph, const Parameters& parameters);
+/// Appends the nodes that compute those gradients to the backward phase.
+void differentiate(const Graph& graph, const Parameters& parameters, UnitDraft& draft);
 
 // phases.cpp
 
@@ -75,7 +76,7 @@ CompiledUnit place_values(UnitDraft draft, std::int64_t chunk_tokens, DType dtyp
 
 PhaseProfile profile_of(const CompiledUnit& unit, Phase phase, const CompileOptions& options);
 /// Fills in the phases and the memory estimates of a unit that runs under autograd.
-void profile_eagerly(const Graph& graph, const Parameters& parameters, bool input_gradient,
-                     const CompileOptions& options, UnitProfile& profile);
+void profile_eagerly(const Graph& graph, const Parameters& parameters, const CompileOptions& options,
+                     UnitProfile& profile);
 
 }  // namespace zt

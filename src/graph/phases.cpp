@@ -48,7 +48,11 @@ void add_evaluation(const Graph& graph, UnitDraft& draft) {
     }
     draft.append_twin(Phase::evaluate, std::move(node), twins);
   }
-  if (graph.output) draft.hand_over(Phase::evaluate, twins.at(graph.output), Region::output);
+  for (std::size_t index = 0; index < graph.ports.size(); ++index) {
+    const auto& [edge, value, outgoing, has_gradient] = graph.ports[index];
+    if (outgoing)
+      draft.hand_over(Phase::evaluate, twins.contains(value) ? twins[value] : value, region_of_port(index, false));
+  }
 }
 
 void recompute(UnitDraft& draft, Recomputation mode) {

@@ -43,8 +43,6 @@ struct Overlay {
   [[nodiscard]] bool saves_copy() const { return kind != Alias::allowed; }
 };
 
-bool is_boundary(Region region) { return region < Region::saved; }
-
 Overlay overlay_of(const NodeView& view, const Alias& alias) {
   const ValueId input = view.node[alias.input];
   const ValueId output = view.node[alias.output];
@@ -117,9 +115,9 @@ class Placer {
     if (shift < 0 || shift + narrow.columns > wide.columns) return false;
     // A phase changes nothing that an earlier phase or another unit wrote.
     if (wide.life.first < 0 || narrow.life.first < 0 || wide.life.first_phase != narrow.life.first_phase) return false;
-    if (is_boundary(wide.region) || is_boundary(narrow.region)) {
+    if (is_port(wide.region) || is_port(narrow.region)) {
       if (wide.life.last_phase != narrow.life.last_phase) return false;
-      if (is_boundary(narrow.region) && (is_boundary(wide.region) || narrow.columns < wide.columns)) return false;
+      if (is_port(narrow.region) && (is_port(wide.region) || narrow.columns < wide.columns)) return false;
     }
     // A narrow block that lives on would keep all of the wide one.
     if (!saves_copy && narrow.columns < wide.columns && narrow.life.last_phase > wide.life.last_phase) return false;
@@ -150,7 +148,7 @@ class Placer {
     }
     wide.life = {std::min(wide.life.first, narrow.life.first), std::max(wide.life.last, narrow.life.last),
                  wide.life.first_phase, std::max(wide.life.last_phase, narrow.life.last_phase)};
-    if (is_boundary(narrow.region)) wide.region = narrow.region;
+    if (is_port(narrow.region)) wide.region = narrow.region;
   }
 
   static Region region_for(const Life& life) {
@@ -163,7 +161,7 @@ class Placer {
   void assign_offsets(std::int64_t tokens, DType dtype) {
     std::vector<Block*> waiting;
     for (Block& block : blocks_) {
-      if (block.members.empty() || is_boundary(block.region)) continue;
+      if (block.members.empty() || is_port(block.region)) continue;
       const ValueInfo::Kind kind = draft_.values[block.members.front()].kind;
       // Long rows start on 16 bytes, or a GPU's products on an odd vocabulary's logits would be several times slower.
       if (kind == ValueInfo::Kind::activation && block.columns > 1024) block.columns = round_up(block.columns, 8);

@@ -2,6 +2,7 @@
 
 // All that the planner knows of a unit: the memory and the weights that each of its phases touches.
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <string>
@@ -13,6 +14,7 @@
 namespace zt {
 
 using UnitId = Id<struct UnitTag>;
+using EdgeId = Id<struct EdgeTag>;
 
 /// The ways to run a unit on one micro-batch.
 ///
@@ -28,17 +30,41 @@ inline constexpr std::size_t phase_count = 4;
 
 /// The pieces of memory that a unit uses for one micro-batch. A region that a phase writes is written afresh, and
 /// is unchanged by the phases that read it.
-enum class Region : std::uint8_t {
-  input,            ///< [tokens, hidden]: the previous unit's output.
-  output,           ///< [tokens, hidden]
-  output_gradient,  ///< [tokens, hidden]: the next unit's input_gradient.
-  input_gradient,   ///< [tokens, hidden]
-  saved,            ///< From forward to backward.
-  kept,             ///< From forward to backward_weights; backward may read it too.
-  deferred,         ///< From backward to backward_weights.
-  scratch,          ///< Within one phase.
+enum class Region : std::uint16_t {
+  saved,     ///< From forward to backward.
+  kept,      ///< From forward to backward_weights; backward may read it too.
+  deferred,  ///< From backward to backward_weights.
+  scratch,   ///< Within one phase.
+  // Each of the unit's ports has two: its edge's value, and that value's gradient. These are of the first two ports,
+  // by which the hidden state comes and goes.
+  input,
+  input_gradient,
+  output,
+  output_gradient,
 };
-inline constexpr std::size_t region_count = 8;
+
+constexpr bool is_port(Region region) { return region >= Region::input; }
+constexpr Region region_of_port(std::size_t port, bool gradient) {
+  return static_cast<Region>(static_cast<std::size_t>(Region::input) + (2 * port) + (gradient ? 1 : 0));
+}
+constexpr std::size_t port_of(Region region) {
+  return (static_cast<std::size_t>(region) - static_cast<std::size_t>(Region::input)) / 2;
+}
+constexpr bool holds_gradient(Region region) { return region == region_of_port(port_of(region), true); }
+
+/// An entry for each region, which is T() until it is set.
+template <class T>
+struct PerRegion : std::vector<T> {
+  T& operator[](Region region) {
+    const auto index = static_cast<std::size_t>(region);
+    if (index >= this->size()) this->resize(index + 1);
+    return this->at(index);
+  }
+  T operator[](Region region) const {
+    const auto index = static_cast<std::size_t>(region);
+    return index < this->size() ? this->at(index) : T();
+  }
+};
 
 /// An array with an entry for each value of an enum.
 template <class Enum, class T, std::size_t Count>
@@ -48,23 +74,40 @@ struct PerValue : std::array<T, Count> {
 };
 template <class T>
 using PerPhase = PerValue<Phase, T, phase_count>;
-template <class T>
-using PerRegion = PerValue<Region, T, region_count>;
 
 struct PhaseProfile {
   bool runs = false;
-  PerRegion<bool> reads{};
-  PerRegion<std::int64_t> written_bytes{};  ///< 0 for a region that this phase does not write.
-  std::vector<ParamId> weights;             ///< The parameters that it reads.
-  std::vector<ParamId> gradients;           ///< The parameters to whose gradient it contributes.
+  PerRegion<std::uint8_t> reads;
+  PerRegion<std::int64_t> written_bytes;  ///< 0 for a region that this phase does not write.
+  std::vector<ParamId> weights;           ///< The parameters that it reads.
+  std::vector<ParamId> gradients;         ///< The parameters to whose gradient it contributes.
   double flops = 0;
   /// Memory that LibTorch allocates, outside the arena, and has freed when the phase ends. An estimate.
   std::int64_t library_bytes = 0;
+
+  /// Those that it reads or writes.
+  [[nodiscard]] std::vector<Region> regions() const {
+    std::vector<Region> touched;
+    for (std::size_t index = 0; index < std::max(reads.size(), written_bytes.size()); ++index) {
+      const auto region = static_cast<Region>(index);
+      if (reads[region] != 0 || written_bytes[region] > 0) touched.push_back(region);
+    }
+    return touched;
+  }
+};
+
+/// A value, [tokens, columns], that one unit passes to one later unit.
+struct Edge {
+  UnitId producer;
+  UnitId consumer;
+  std::int64_t bytes = 0;
+  bool has_gradient = false;  ///< It depends on a trainable weight, so its gradient goes the other way.
 };
 
 struct UnitProfile {
   std::string name;                 ///< "embedding", "block 3", "head".
   std::vector<ParamId> parameters;  ///< All that it uses. One that two units use is tied.
+  std::vector<EdgeId> edges;        ///< By port. The embedding has none at its first, and the head none at its second.
   PerPhase<PhaseProfile> phases{};
   /// Memory that autograd holds from forward to backward, outside the arena. An estimate; 0 when compiled.
   std::int64_t autograd_bytes = 0;
@@ -74,6 +117,7 @@ struct UnitProfile {
 struct ModelProfile {
   Parameters parameters;
   Table<UnitId, UnitProfile> units;
+  Table<EdgeId, Edge> edges;
   DType dtype = DType::f32;         ///< Of weights and activations.
   std::int64_t constant_bytes = 0;  ///< Tables that every rank keeps, such as rotary's.
 };

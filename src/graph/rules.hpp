@@ -113,7 +113,10 @@ class Backward {
   [[nodiscard]] ValueId gradient(Out name) const;
   /// The input, or no value if nothing needs its gradient.
   [[nodiscard]] ValueId if_needed(In name) const;
-  /// Appends a node. Each output is bound to a forward value, and becomes a term of that value's gradient.
+  [[nodiscard]] const ValueInfo& shape(ValueId value) const;
+  /// A new value, for one backward node to pass to another.
+  [[nodiscard]] ValueId temporary(const ValueInfo& shape) const;
+  /// Appends a node. An output that is bound to a forward value becomes a term of that value's gradient.
   void emit(Node backward) const;
   /// Makes a value that exists a term of an input's gradient.
   void pass_on(ValueId term, In name) const;

@@ -4,8 +4,9 @@
 //
 // Memory is f32, bf16 or f16, and arithmetic is fp32. Activations and weights in one call share a dtype; a
 // parameter's gradient may have that dtype or f32. No size need be a multiple of anything, and no pointer aligned
-// beyond its element. An output may be the very same matrix as an input of its shape, except in matmul and
-// attention. On a CPU, results do not depend on timing, and a call allocates nothing once it has seen its sizes.
+// beyond its element. An output may be the very same matrix as an input of its shape, except where tokens or
+// columns are mixed. On a CPU, results do not depend on timing, and a call allocates nothing once it has seen its
+// sizes.
 
 #include "kernels/ops/all.hpp"
 

@@ -21,7 +21,7 @@ struct Matrix {
   std::int64_t stride = 0;  ///< Elements from one row to the next.
 
   ZT_PORTABLE explicit operator bool() const { return data != nullptr; }
-  [[nodiscard]] Matrix block(Range row_range, Range column_range) const {
+  [[nodiscard]] ZT_PORTABLE Matrix block(Range row_range, Range column_range) const {
     const std::int64_t first = (row_range.begin * stride) + column_range.begin;
     return {static_cast<std::byte*>(data) + (first * size_of(dtype)), dtype, row_range.size(), column_range.size(),
             stride};

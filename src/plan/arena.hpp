@@ -10,13 +10,13 @@
 
 namespace zt::planner {
 
-enum class Holds : std::uint8_t { region, weights, gradients, wire, wire_part };
+enum class Holds : std::uint8_t { edge, region, weights, gradients, wire, wire_part };
 
 /// Names the buffers that play one part for one micro-batch after another. They are the same size and take turns
 /// in a few slots, so that a unit meets the same addresses again and its CUDA graphs can be replayed.
 struct RingKey {
   Holds holds = Holds::region;
-  int index = 0;  ///< Of the unit, group or bucket.
+  int index = 0;  ///< Of the edge, unit, group or bucket.
   Phase phase = Phase::forward;
   Region region = Region::input;
 

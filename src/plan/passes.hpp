@@ -3,7 +3,9 @@
 // The passes that turn a timetable into programs. Each adds its own instructions to the gaps between computes.
 
 #include <cstdint>
+#include <map>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "plan/arena.hpp"
@@ -25,6 +27,7 @@ struct ProgramDraft {
   std::vector<Gap> gaps;  ///< Gap k comes before compute k, and one more follows the last.
   std::vector<Instruction> ending;
   Rings rings;
+  std::map<std::tuple<EdgeId, bool, int>, BufferId> edges;  ///< By edge, whether it is the gradient, and micro-batch.
   int transfers = 0;
 
   TransferId new_transfer() { return TransferId(transfers++); }

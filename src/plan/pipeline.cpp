@@ -13,44 +13,45 @@
 namespace zt::planner {
 namespace {
 
-/// A region's contents for one micro-batch, named by the unit that writes them.
-struct Written {
-  UnitId unit;
-  Region region = Region::output;
-  int micro_batch = 0;
+/// A stage has one buffer for an edge's value, or its gradient, whether it makes it, reads it or only passes it on.
+BufferId edge_buffer(const Inputs& inputs, ProgramDraft& draft, EdgeId edge, bool gradient, int micro_batch) {
+  BufferId& buffer = draft.edges[{edge, gradient, micro_batch}];
+  if (buffer) return buffer;
+  const RingKey ring{.holds = Holds::edge, .index = edge.value, .phase = gradient ? Phase::backward : Phase::forward};
+  const DType dtype = inputs.model.dtype;
+  return buffer = draft.new_buffer(ring, Purpose::activations, dtype, inputs.model.edges[edge].bytes / size_of(dtype));
+}
 
-  auto operator<=>(const Written&) const = default;
+/// What travels from one chunk to the next, or back.
+struct Hop {
+  UnitId to;  ///< The unit that runs first on the other side.
+  std::vector<EdgeId> edges;
 };
 
-Written value_of(const Compute& compute, Region region) {
-  if (region == Region::input) return {UnitId(compute.unit.value - 1), Region::output, compute.micro_batch};
-  if (region == Region::output_gradient) {
-    return {UnitId(compute.unit.value + 1), Region::input_gradient, compute.micro_batch};
+/// By the unit that runs last before them, and whether they carry gradients. An edge goes from chunk to chunk with the
+/// hidden state, until it has reached its reader's stage.
+std::map<std::pair<UnitId, bool>, Hop> find_hops(const Inputs& inputs, const Table<UnitId, int>& chunk_of) {
+  std::map<std::pair<UnitId, bool>, Hop> hops;
+  const auto add = [&](UnitId from, UnitId to, EdgeId edge) {
+    hops.try_emplace({from, to < from}, Hop{to}).first->second.edges.push_back(edge);
+  };
+  for (const EdgeId id : inputs.model.edges.ids()) {
+    const Edge& edge = inputs.model.edges[id];
+    const int first = chunk_of[edge.producer];
+    const int last = chunk_of[edge.consumer];
+    for (int hop = 0; hop < (last - first) % inputs.mesh.stages(); ++hop) {
+      add(inputs.chunks[first + hop].back(), inputs.chunks[first + hop + 1].front(), id);
+      if (edge.has_gradient) add(inputs.chunks[last - hop].front(), inputs.chunks[last - hop - 1].back(), id);
+    }
   }
-  return {compute.unit, region, compute.micro_batch};
+  return hops;
 }
 
-BufferId new_region(const Inputs& inputs, ProgramDraft& draft, const Written& value, Phase writer) {
-  const std::int64_t bytes = inputs.profile(value.unit, writer).written_bytes[value.region];
-  expect(bytes > 0, "a unit reads only regions that some phase writes");
-  const bool boundary = value.region == Region::output || value.region == Region::input_gradient;
-  const DType dtype = boundary ? inputs.model.dtype : DType::u8;
-  const RingKey ring{.holds = Holds::region, .index = value.unit.value, .phase = writer, .region = value.region};
-  const Purpose purpose = value.region == Region::scratch ? Purpose::buffers : Purpose::activations;
-  return draft.new_buffer(ring, purpose, dtype, ceil_div(bytes, size_of(dtype)));
-}
-
-/// The phase in which a neighbour writes what `reader` reads of it.
-Phase writer_of(Region read, Phase reader) {
-  if (read == Region::output_gradient) return Phase::backward;
-  return reader == Phase::evaluate ? Phase::evaluate : Phase::forward;
-}
-
-/// Where a value leaves or enters a stage: at the gap after its writer, or before its first reader.
+/// Where values leave or enter a stage: at the gap after a chunk, or before one.
 struct Endpoint {
   int stage = -1;
-  BufferId buffer;
   std::size_t gap = 0;
+  std::vector<BufferId> buffers;
 };
 
 struct Delivery {
@@ -59,32 +60,35 @@ struct Delivery {
   Endpoint to;
 };
 
-/// The values that cross between stages, in the order of all messages.
-std::vector<Delivery> find_deliveries(const Inputs& inputs, std::span<const ProgramDraft> drafts) {
-  Table<UnitId, int> stage_of(inputs.model.units.size());
-  for (int stage = 0; stage < inputs.mesh.stages(); ++stage) {
-    for (const UnitId unit : drafts[stage].stage.units) stage_of[unit] = stage;
-  }
-  std::map<Written, Delivery> found;
-  for (int stage = 0; stage < inputs.mesh.stages(); ++stage) {
-    for (std::size_t k = 0; k < drafts[stage].computes.size(); ++k) {
-      const Compute& compute = drafts[stage].computes[k].compute;
-      for (const Region region : {Region::input, Region::output_gradient}) {
-        const Written value = value_of(compute, region);
-        if (!compute.regions[region] || stage_of[value.unit] == stage) continue;
-        found.try_emplace(value, Delivery{.to = {stage, compute.regions[region], k}});
-      }
+/// What crosses between stages, in the order of all messages.
+std::vector<Delivery> find_deliveries(const Inputs& inputs, std::span<ProgramDraft> drafts) {
+  Table<UnitId, int> chunk_of;
+  for (int chunk = 0; chunk < std::ssize(inputs.chunks); ++chunk)
+    chunk_of.insert(chunk_of.end(), inputs.chunks[chunk].size(), chunk);
+  const auto hops = find_hops(inputs, chunk_of);
+  std::map<std::tuple<UnitId, bool, int>, std::size_t> first_need;  // Of values, or of gradients, for a micro-batch.
+  for (const ProgramDraft& draft : drafts) {
+    for (std::size_t k = 0; k < draft.computes.size() && !hops.empty(); ++k) {
+      const Compute& compute = draft.computes[k].compute;
+      first_need.try_emplace({compute.unit, false, compute.micro_batch}, k);
+      if (compute.phase == Phase::backward) first_need.try_emplace({compute.unit, true, compute.micro_batch}, k);
     }
   }
   std::vector<Delivery> deliveries;
   for (int stage = 0; stage < inputs.mesh.stages(); ++stage) {
     for (std::size_t k = 0; k < drafts[stage].computes.size(); ++k) {
-      const TimedCompute& timed = drafts[stage].computes[k];
-      for (const Region region : {Region::output, Region::input_gradient}) {
-        if (inputs.profile(timed.compute.unit, timed.compute.phase).written_bytes[region] == 0) continue;
-        const auto wanted = found.find(value_of(timed.compute, region));
-        if (wanted == found.end()) continue;
-        deliveries.push_back({timed.end, {stage, timed.compute.regions[region], k + 1}, wanted->second.to});
+      const auto& [compute, start, end] = drafts[stage].computes[k];
+      const bool gradients = compute.phase == Phase::backward;
+      const auto found = hops.find({compute.unit, gradients});
+      if (found == hops.end() || compute.phase == Phase::backward_weights) continue;
+      const Hop& hop = found->second;
+      Delivery& delivery = deliveries.emplace_back(
+          Delivery{end,
+                   {stage, k + 1},
+                   {chunk_of[hop.to] % inputs.mesh.stages(), first_need.at({hop.to, gradients, compute.micro_batch})}});
+      for (Endpoint* side : {&delivery.from, &delivery.to}) {
+        for (const EdgeId edge : hop.edges)
+          side->buffers.push_back(edge_buffer(inputs, drafts[side->stage], edge, gradients, compute.micro_batch));
       }
     }
   }
@@ -120,7 +124,7 @@ bool crosses(const Postings& sender, std::size_t send_gap, const Postings& recei
   return sender.back().exchange.sends.empty() && sender.back().gap == send_gap && receiver.back().gap == receive_gap;
 }
 
-std::vector<Postings> post_deliveries(const Inputs& inputs, std::span<const ProgramDraft> drafts) {
+std::vector<Postings> post_deliveries(const Inputs& inputs, std::span<ProgramDraft> drafts) {
   std::vector<Postings> postings(drafts.size());
   const std::vector<Delivery> deliveries = find_deliveries(inputs, drafts);
   for (std::size_t index = 0; index < deliveries.size(); ++index) {
@@ -135,8 +139,8 @@ std::vector<Postings> post_deliveries(const Inputs& inputs, std::span<const Prog
       sender.push_back({{}, from.gap, time, index, drafts[from.stage].computes.size()});
       receiver.push_back({{}, gap, time, index, to.gap});
     }
-    sender.back().exchange.sends.push_back({from.buffer, to.stage});
-    receiver.back().exchange.receives.push_back({to.buffer, from.stage});
+    for (const BufferId buffer : from.buffers) sender.back().exchange.sends.push_back({buffer, to.stage});
+    for (const BufferId buffer : to.buffers) receiver.back().exchange.receives.push_back({buffer, from.stage});
     receiver.back().wait_gap = to.gap;
   }
   return postings;
@@ -149,7 +153,9 @@ void limit_sends_in_flight(const ProgramDraft& draft, Postings& postings) {
     Posting& posting = postings[i];
     if (posting.exchange.sends.empty()) continue;
     const auto uses_buffer = [&](std::size_t k) {
-      return std::ranges::count(draft.computes[k].compute.regions, posting.exchange.sends.front().buffer) > 0;
+      return std::ranges::any_of(posting.exchange.sends, [&](const Message& sent) {
+        return std::ranges::count(draft.computes[k].compute.regions, sent.buffer) > 0;
+      });
     };
     const std::size_t latest = std::min(posting.wait_gap, next_send_gap);
     posting.wait_gap = posting.gap;
@@ -161,20 +167,21 @@ void limit_sends_in_flight(const ProgramDraft& draft, Postings& postings) {
 }  // namespace
 
 void add_activations(const Inputs& inputs, ProgramDraft& draft) {
-  std::map<Written, BufferId> buffers;
+  std::map<std::tuple<UnitId, Region, int>, BufferId> own;
   for (TimedCompute& timed : draft.computes) {
     Compute& compute = timed.compute;
     const PhaseProfile& profile = inputs.profile(compute.unit, compute.phase);
-    for (std::size_t index = 0; index < region_count; ++index) {
-      const auto region = static_cast<Region>(index);
-      const bool writes = profile.written_bytes[region] > 0;
-      if (!writes && !profile.reads[region]) continue;
-      const Written value = value_of(compute, region);
-      BufferId& buffer = buffers[value];
-      if (writes) {
-        buffer = new_region(inputs, draft, value, compute.phase);
-      } else if (!buffer && value.unit != compute.unit) {
-        buffer = new_region(inputs, draft, value, writer_of(region, compute.phase));
+    for (const Region region : profile.regions()) {
+      if (is_port(region)) {
+        const EdgeId edge = inputs.model.units[compute.unit].edges.at(port_of(region));
+        compute.regions[region] = edge_buffer(inputs, draft, edge, holds_gradient(region), compute.micro_batch);
+        continue;
+      }
+      BufferId& buffer = own[{compute.unit, region, compute.micro_batch}];
+      if (const std::int64_t bytes = profile.written_bytes[region]; bytes > 0) {
+        const Purpose purpose = region == Region::scratch ? Purpose::buffers : Purpose::activations;
+        buffer =
+            draft.new_buffer({Holds::region, compute.unit.value, compute.phase, region}, purpose, DType::u8, bytes);
       }
       compute.regions[region] = buffer;
     }

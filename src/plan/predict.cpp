@@ -102,11 +102,11 @@ std::int64_t parameter_elements(const Group& group, Range range) {
   return elements;
 }
 
-void add_ownership(const StagePlan& stage, const Mesh& mesh, DType dtype, std::span<RankPrediction> ranks) {
+void add_ownership(const StagePlan& stage, const Mesh& mesh, std::span<RankPrediction> ranks) {
   for (const BucketId id : stage.layout.buckets.ids()) {
     const Group& group = stage.layout.group_of(id);
     const std::int64_t saved_bytes =
-        group.trainable ? (1 + std::ssize(group.residents.optimizer)) * size_of(DType::f32) : size_of(dtype);
+        group.trainable ? (1 + std::ssize(group.residents.optimizer)) * size_of(DType::f32) : 0;
     for (RankPrediction& rank : ranks) {
       rank.owned_elements += parameter_elements(group, stage.layout.owned(id, mesh, rank.rank));
       rank.host_bytes += parameter_elements(group, stage.layout.counted(id, mesh, rank.rank)) * saved_bytes;
@@ -128,7 +128,7 @@ Prediction predict(const Plan& plan, const Config& config, const ModelProfile& m
     const auto ranks = std::span(prediction.ranks).subspan(plan.mesh.first_rank_of(stage), plan.mesh.data_ranks());
     add_memory(plan.stages[stage], plan.mesh, model, fixed_bytes, ranks);
     if (cuda) add_gpu_overhead(plan, config, model, ranks);
-    add_ownership(plan.stages[stage], plan.mesh, model.dtype, ranks);
+    add_ownership(plan.stages[stage], plan.mesh, ranks);
     add_traffic(plan.stages[stage], plan.mesh, config.launch.nproc_per_node, ranks);
   }
   return prediction;

@@ -55,7 +55,7 @@ struct Compute {
   UnitId unit;
   Phase phase = Phase::forward;
   int micro_batch = 0;
-  PerRegion<BufferId> regions{};          ///< Those that the phase reads or writes.
+  PerRegion<BufferId> regions;            ///< Those that the phase reads or writes.
   std::vector<GroupBuffer> weights;       ///< Covers the phase's weights.
   std::vector<GradientTarget> gradients;  ///< One for each of the phase's gradients.
 };

@@ -4,6 +4,6 @@
 
 namespace zt {
 
-enum class Activation : std::uint8_t { identity, silu, gelu, gelu_tanh, relu };
+enum class Activation : std::uint8_t { identity, silu, gelu, gelu_tanh, relu, sigmoid };
 
 }  // namespace zt

@@ -68,7 +68,7 @@ struct SavingJob {
     std::vector<Piece> all;
     for (const Parameter& one : parameters) {
       const Range own{one.elements() * rank / ranks, one.elements() * (rank + 1) / ranks};
-      all.push_back({one.parts[0].name, "weights", own, one.trainable ? DType::f32 : DType::bf16});
+      all.push_back({one.parts[0].name, "weights", own, one.trainable ? DType::f32 : DType::bf16, !one.trainable});
       if (!one.trainable) continue;
       all.push_back({one.parts[0].name, "first_moment", own});
       all.push_back({one.parts[0].name, "second_moment", own});

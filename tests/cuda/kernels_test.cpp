@@ -21,7 +21,7 @@ using Catch::Matchers::ContainsSubstring;
 
 void require_all_pass(Device& device, DType dtype) {
   const std::vector<KernelResult> results = check_kernels(device, dtype);
-  REQUIRE(results.size() == 18);
+  REQUIRE(results.size() == 24);
   for (const KernelResult& result : results) {
     CAPTURE(result.kernel, name_of(dtype), result.error, result.failure);
     CHECK(result.failure.empty());
@@ -151,7 +151,8 @@ TEST_CASE("attention goes to LibTorch wherever LibTorch can take it") {
   CHECK(route(DType::f16, 64, [](auto& args) { args.segments.count = 40; }) == flash);
   CHECK(route(DType::f32, 12, [](auto& args) { args.window = 4096; }) == efficient);
   CHECK(route(DType::bf16, 12) == blockwise);
-  CHECK(route(DType::bf16, 512) == blockwise);
+  CHECK(route(DType::bf16, 512) == efficient);
+  CHECK(route(DType::bf16, 512, [](auto& args) { args.segments.count = 40; }) == blockwise);
   CHECK(route(DType::bf16, 64, [](auto& args) { args.mask.probability = 0.1F; }) == blockwise);
   CHECK(route(DType::bf16, 64, [](auto& args) { args.value.data = &memory[2]; }) == blockwise);
   CHECK(route(DType::f32, 64, [](auto& args) { args.segments.count = 40; }) == blockwise);

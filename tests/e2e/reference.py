@@ -20,12 +20,18 @@ def save_random_model(folder, model_type="llama", keys=None, **save_options):
     """Saves a seeded random model whose norms and biases are not the trivial ones. Returns the folder."""
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(keys or TINY_LLAMA)))
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:
-                parameter.add_(0.1 * torch.randn_like(parameter))
-    model.save_pretrained(folder, **save_options)
+    unsettle(model).save_pretrained(folder, **save_options)
     return folder
+
+
+def unsettle(model):
+    """Also slows DeltaNet's decay, under which a state would otherwise be gone within a few tokens."""
+    for name, tensor in model.state_dict().items():
+        if tensor.dim() == 1 and tensor.is_floating_point():
+            tensor.add_(0.1 * torch.randn_like(tensor))
+        if name.endswith("A_log"):
+            tensor.copy_(torch.linspace(-6, -1, len(tensor)))
+    return model
 
 
 def load_model(folder, **overrides):
@@ -44,8 +50,11 @@ def token_rows(settings, key="data.train"):
 
 
 def loss_of(model, inputs, labels):
-    """The mean over the labels that are not -100. labels[i] is what position i predicts."""
-    return torch.nn.functional.cross_entropy(model(input_ids=inputs).logits.flatten(0, 1).float(), labels.flatten())
+    """The mean over the labels that are not -100. labels[i] is what position i predicts. Examples in a list are
+    given to the model one at a time."""
+    batches = [example[None] for example in inputs] if isinstance(inputs, list) else [inputs]
+    logits = torch.cat([model(input_ids=batch).logits.flatten(0, 1) for batch in batches])
+    return torch.nn.functional.cross_entropy(logits.float(), torch.cat(list(labels)))
 
 
 def loss_of_step(model, settings, step):
@@ -117,4 +126,5 @@ def assert_matches(run, reference, updates=True):
     a gradient is nearly zero, Adam turns its rounding error into a full step."""
     assert_same_run(run, reference)
     if updates:
-        assert_same_updates(reference.start, load_weights(run.final), reference.weights)
+        ours = {name: tensor for name, tensor in load_weights(run.final).items() if "layer_scalar" not in name}
+        assert_same_updates(reference.start, ours, reference.weights)

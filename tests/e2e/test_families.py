@@ -2,11 +2,22 @@
 
 import json
 import shutil
+from itertools import accumulate, pairwise
 
 import pytest
 import torch
 from families import DECODER, FAMILIES, GPT2, LLAMA3_ROPE, NO_DROPOUT, SGD, layout
-from harness import assert_close, assert_same_run, config_beside_output, refusal, tiny_settings, train
+from harness import (
+    assert_close,
+    assert_same_run,
+    config_beside_output,
+    dry_run,
+    random_tokens,
+    refusal,
+    tiny_settings,
+    train,
+    write_tokens,
+)
 from reference import (
     assert_matches,
     load_model,
@@ -42,6 +53,19 @@ def copy_with(folder, to, **changes):
         ("qwen2", layout(2, "off"), 2),
         ("qwen3", layout(2, "default", None, "selective"), 3),
         ("qwen3", layout(0, "off", "interleaved"), 2),
+        ("qwen3_5", layout(3, "default", None, "selective"), 2),
+        ("qwen3_5", layout(1, "default", "zero_bubble", "full"), 2),
+        ("qwen3_5", layout(0, "off", "1f1b"), 2),
+        ("gemma3", layout(3, "default", "1f1b", "full"), 4),
+        ("gemma4", layout(3, "default", "gpipe", "selective"), 4),
+        ("gemma4-small", layout(3, "default", "interleaved", "full"), 4),
+        ("gemma4-small", layout(1, "default", "zero_bubble", "selective") | {"pipeline.stages": 3}, 3),
+        ("gemma4-small", layout(2, "off", "1f1b", "full"), 2),
+        ("phi3", layout(3, "default", "zero_bubble", "selective"), 4),
+        ("smollm3", layout(3, "default", "1f1b", "full"), 2),
+        ("granite", layout(3, "default", "interleaved", "selective"), 2),
+        ("olmo3", layout(3, "default", "gpipe", "full"), 2),
+        ("ministral3", layout(3, "default", "1f1b", "selective"), 2),
         ("gpt2", layout(3, "default", "zero_bubble"), 4),
         ("gpt2", layout(1, "off"), 2),
     ],
@@ -60,6 +84,33 @@ def test_a_family_matches_under_adamw_and_transformers_loads_the_result(folder_o
     assert_close([loss_of_step(load_model(run.final), settings, 1)], [run.validation[3]], 1e-5)
 
 
+def train_on_documents(settings, folder, lengths, row):
+    """Packs documents of these lengths into two rows, and gives the run's settings and Transformers' result on each
+    piece alone."""
+    stream = [token for n in lengths for token in (*(3 + t % 90 for t in random_tokens(n - 1, seed=n)), 100)]
+    settings = settings | SGD | {"data.train": [write_tokens(folder / "documents.bin", stream)], "run.steps": 2}
+    settings |= {"data.sequence_length": row, "batch.global_size": 2, "batch.micro_size": 2}
+    settings |= {"data.separate_documents": True, "model.eos_token_id": 100}
+    pieces = list(pairwise(sorted({0, row, 2 * row, *(end for end in accumulate(lengths) if end < 2 * row)})))
+    batch = [[torch.tensor(stream[begin + shift : end + shift]) for begin, end in pieces] for shift in (0, 1)]
+    return settings, train_reference(settings, batch_of_step=lambda _: batch)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_examples_train_as_each_would_alone(folder_of, tmp_path, family):
+    settings = tiny_settings(tmp_path, folder_of(family))
+    settings, reference = train_on_documents(settings, tmp_path, [3, 9, 2, 5, 11], row=14)
+    for mode in ("default", "off"):
+        assert_matches(train(settings | {"compile.mode": mode, "run.output_dir": tmp_path / mode}), reference)
+
+
+@pytest.mark.parametrize("lengths", [[401], [70, 1, 129, 64, 2, 140]], ids=["whole", "packed"])
+def test_delta_net_carries_its_state_over_several_chunks(folder_of, tmp_path, lengths):
+    settings = tiny_settings(tmp_path, folder_of("qwen3_5")) | {"run.threads": 2}
+    settings, reference = train_on_documents(settings, tmp_path, lengths, row=200)
+    assert_matches(train(settings), reference)
+
+
 YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 32}
 
 
@@ -69,6 +120,8 @@ YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_po
         ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}, "hidden_act": "relu"}),
         ("qwen3", {"rope_parameters": YARN, "max_position_embeddings": 128, "attention_bias": True}),
+        ("gemma4_text", FAMILIES["gemma4"][1] | {"final_logit_softcapping": 0.05}),
+        ("phi3", FAMILIES["phi3"][1] | {"original_max_position_embeddings": 13, "sliding_window": 5}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 17, "tie_word_embeddings": False}),
         ("gpt2", {"scale_attn_weights": False, "activation_function": "gelu"}),
     ],
@@ -137,7 +190,10 @@ def test_16_bit_weights_are_read_exactly(folder_of, tmp_path, dtype):
     assert_matches(train(settings), train_reference(settings))
 
 
-@pytest.mark.parametrize(("family", "mode"), [("gpt2", "default"), ("gpt2", "off"), ("qwen3", "default")])
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [("gpt2", "default"), ("gpt2", "off"), ("qwen3", "default"), ("qwen3_5", "default"), ("gemma3", "default")],
+)
 def test_bf16_stays_close_to_transformers_in_fp32(folder_of, tmp_path, family, mode):
     settings = tiny_settings(tmp_path, folder_of(family)) | {"run.steps": 2}
     assert_same_run(
@@ -164,7 +220,7 @@ def test_inline_keys_override_the_folders(folder_of, tmp_path):
     assert AutoConfig.from_pretrained(run.final).rope_parameters == rope
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen2", "gemma3", "gpt2"])
 def test_a_random_start_is_spread_as_transformers_spreads_it(tmp_path, family):
     model_type, keys = FAMILIES[family]
     keys = {key: value for key, value in keys.items() if not key.endswith("token_id")}
@@ -172,7 +228,7 @@ def test_a_random_start_is_spread_as_transformers_spreads_it(tmp_path, family):
     settings |= {f"model.{key}": value for key, value in {"type": model_type, **keys}.items()}
     run = train(settings | {"optimizer.lr": 0, "run.steps": 1})
     config = AutoConfig.from_pretrained(run.final)
-    assert config.eos_token_id is None, "GPT-2's 50256 is outside this vocabulary"
+    assert family != "gpt2" or config.eos_token_id is None, "GPT-2's 50256 is outside this vocabulary"
     torch.manual_seed(0)
     theirs, ours = dict(AutoModelForCausalLM.from_config(config).named_parameters()), load_weights(run.final)
     assert set(ours) == set(theirs)
@@ -198,14 +254,16 @@ def test_inherited_token_ids_outside_the_vocabulary_are_dropped(folder_of, tmp_p
 @pytest.mark.parametrize(
     ("family", "changes", "named"),
     [
-        ("mistral", {"model_type": "mixtral"}, ["mixtral", "qwen3"]),
+        ("mistral", {"model_type": "gemma2"}, ["gemma2", "the nearest is gemma3", "qwen3"]),
         ("llama2", {"architectures": ["LlamaForSequenceClassification"]}, ["LlamaForSequenceClassification"]),
         (
             "llama2",
             {"hidden_act": "mish", "quantization_config": {"bits": 4}, "partial_rotary_factor": 0.5},
             ["hidden_act", "mish", "quantization_config", "partial_rotary_factor"],
         ),
-        ("llama2", {"rope_scaling": {"type": "longrope"}}, ["longrope", "yarn"]),
+        ("llama2", {"rope_scaling": {"type": "longrope"}}, ["longrope", "short_factor of 5 numbers"]),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, ["attn_logit_softcapping"]),
+        ("gemma4-small", {"num_kv_shared_layers": 4}, ["num_kv_shared_layers", "no earlier layer"]),
         ("llama2", {"rope_scaling": {"type": "dynamic", "factor": 2}, "max_position_embeddings": 8}, ["dynamic"]),
         ("gpt2", {"add_cross_attention": True, "n_positions": 8}, ["add_cross_attention", "sequence_length to 8"]),
         ("qwen3", {"intermediate_size": 54}, ["gate_proj.weight", "[53, 44]", "[54, 44]"]),
@@ -215,6 +273,15 @@ def test_what_would_change_the_arithmetic_is_refused_by_name(folder_of, tmp_path
     message = refusal(tiny_settings(tmp_path, copy_with(folder_of(family), tmp_path / "changed", **changes)))
     for words in [str(tmp_path / "changed"), *named]:
         assert words in message
+
+
+def test_a_folder_with_only_its_config_is_planned_but_not_trained(folder_of, tmp_path):
+    bare = copy_with(folder_of("gemma4-small"), tmp_path / "bare", max_position_embeddings=12)
+    (bare / "model.safetensors").unlink()
+    report = dry_run(tiny_settings(tmp_path, bare))
+    assert report["parameters"] == load_model(folder_of("gemma4-small")).num_parameters()
+    assert any("beyond the 12 positions" in notice for notice in report["notices"])
+    assert "safetensors" in refusal(tiny_settings(tmp_path, bare))
 
 
 def test_bad_inline_keys_are_refused_together_with_their_lines(settings):

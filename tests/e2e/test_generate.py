@@ -42,6 +42,8 @@ def folder_with(tokenizer, tmp_path):
     def save(family, chat_template=None):
         model_type, keys = FAMILIES[family]
         keys = keys | {"vocab_size": VOCABULARY, "initializer_range": 0.4}
+        if family.startswith("gemma"):
+            keys["tie_word_embeddings"] = False  # Or the scaled embedding would only repeat its token.
         folder = save_random_model(tmp_path / family, model_type, keys)
         tokenizer.save_pretrained(folder)
         if chat_template:
@@ -64,7 +66,7 @@ def text_of(tokenizer, ids):
     return tokenizer.decode(ids, skip_special_tokens=True).replace("\r\n", "\n").replace("\r", "\n")
 
 
-@pytest.mark.parametrize("family", ["llama3", "mistral", "qwen3", "gpt2"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_text_is_transformers_greedy_text(folder_with, tokenizer, family):
     folder = folder_with(family)
     ids = greedy_ids(folder, tokenizer(PROMPT).input_ids, 20)

@@ -23,6 +23,13 @@ def as_saved(weights):
         ("qwen2", ["all-linear"], layout(1, "default", "zero_bubble", "selective"), 2),
         ("mistral", ["layers.3.mlp.up_proj", "lm_head"], layout(2, "off", "1f1b"), 4),
         ("qwen3", ["k_proj", "o_proj", "down_proj"], layout(3, "default", "interleaved", "full"), 4),
+        ("qwen3_5", ["all-linear"], layout(3, "default", None, "selective"), 2),
+        ("gemma4-small", ["all-linear"], layout(3, "default", "zero_bubble"), 2),
+        ("gemma4-small", ["layers.0.self_attn.v_proj"], layout(0, "off", "1f1b"), 2),
+        *[
+            (name, None, layout(0, "default"), 1)
+            for name in ("gemma3", "gemma4", "phi3", "smollm3", "granite", "olmo3", "ministral3")
+        ],
         ("gpt2", None, layout(3, "off"), 2),
         ("gpt2", ["c_proj", "c_fc"], layout(2, "default") | {"zero.round_robin_gradients": True}, 3),
     ],

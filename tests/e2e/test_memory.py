@@ -83,6 +83,13 @@ def test_each_zero_stage_saves_most_of_what_it_promises(settings, tmp_path):
         {"pipeline.stages": 2},
         {"activation_checkpointing.mode": "full"},
         {"data.sequence_length": 64},
+        {"model.type": "qwen3_5_text", "model.linear_num_key_heads": 2, "model.linear_num_value_heads": 4},
+        {
+            "model.type": "gemma4_text",
+            "model.hidden_size_per_layer_input": 16,
+            "model.vocab_size_per_layer_input": 8192,
+            "pipeline.stages": 2,
+        },
     ],
     ids=str,
 )

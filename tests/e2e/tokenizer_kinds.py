@@ -11,9 +11,17 @@ LLAMA3_WORDS = (
     r"|\s+(?!\S)|\s+"
 )
 QWEN_WORDS = LLAMA3_WORDS.replace("{1,3}", "")
+CASED_WORDS = (
+    "|".join(
+        rf"[^\r\n\p{{L}}\p{{N}}]?[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}]{upper}[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}]{lower}"
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+        for upper, lower in ("*+", "+*")
+    )
+    + LLAMA3_WORDS[LLAMA3_WORDS.index(r"|\p{N}{1,3}") :]
+)
 CHATML_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 LLAMA3_TOKENS = ["<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
-KINDS = ["gpt2", "smollm2", "llama2", "mistral", "llama3", "qwen"]
+KINDS = ["gpt2", "smollm2", "llama2", "mistral", "llama3", "qwen", "gemma", "phi4"]
 
 WORDS = ["the", "a", "tide", "ship", "harbour", "rope", "light", "North", "comes", "goes", "answer"]
 WORDS += ["user", "assistant", "system", "1984", "7", "it's", "WE'LL"]
@@ -66,6 +74,7 @@ def byte_level(kind):
         "smollm2": [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(False)],
         "llama3": split_at(LLAMA3_WORDS),
         "qwen": split_at(QWEN_WORDS),
+        "phi4": [pre_tokenizers.Split(Regex(CASED_WORDS), "removed", invert=True), split_at("")[1]],
     }
     tokenizer = Tokenizer(models.BPE(ignore_merges=kind == "llama3"))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps[kind])
@@ -85,7 +94,7 @@ def byte_level(kind):
 
 
 def sentence_piece(kind):
-    """Llama 2's file marks spaces in its normalizer, and Mistral's in its pre-tokenizer."""
+    """Llama 2's file marks spaces in its normalizer, and Mistral's in its pre-tokenizer. Gemma's puts none first."""
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = pre_tokenizers.Metaspace()
     first = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
@@ -98,10 +107,14 @@ def sentence_piece(kind):
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
     if kind == "llama2":
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("\u2581"), normalizers.Replace(" ", "\u2581")])
+    elif kind == "gemma":
+        tokenizer.normalizer = normalizers.Replace(" ", "\u2581")
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+        tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("\n", "\n\n", "\u2581\u2581")])
     else:
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     steps = [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
-    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.decoder = decoders.Sequence(steps[:3] if kind == "gemma" else steps)
     tokenizer.add_special_tokens(first[:3] + (["[INST]", "[/INST]"] if kind == "mistral" else []))
     start_with(tokenizer, "<s>")
     return tokenizer, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -109,7 +122,7 @@ def sentence_piece(kind):
 
 @functools.cache
 def trained(kind):
-    return sentence_piece(kind) if kind in ("llama2", "mistral") else byte_level(kind)
+    return sentence_piece(kind) if kind in ("llama2", "mistral", "gemma") else byte_level(kind)
 
 
 def save_tokenizer(folder, kind, **settings):

@@ -66,6 +66,38 @@ TEST_CASE("random jobs under the hostile communicator train the one-rank model")
   }
 }
 
+TEST_CASE("Gemma 4's edges and Qwen3.5's delta rule train the one-rank model on every pipeline") {
+  const Settings gemma{
+      "model.type=gemma4",
+      "model.global_head_dim=8",
+      "model.sliding_window=3",
+      "model.num_kv_shared_layers=4",
+      "model.hidden_size_per_layer_input=3",
+      "model.vocab_size_per_layer_input=53",
+      "optimizer.lr=0.003",
+      "optimizer.weight_decay=0",
+      R"(model.layer_types=["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "sliding_attention", "full_attention"])"};
+  const Settings qwen{"model.type=qwen3_5",
+                      "model.partial_rotary_factor=0.7",
+                      "model.linear_num_key_heads=1",
+                      "model.linear_num_value_heads=2",
+                      "model.linear_key_head_dim=5",
+                      "model.linear_value_head_dim=3",
+                      R"(model.freeze=["*.A_log", "*.dt_bias"])"};
+  const std::vector<Settings> models{gemma, gemma + Settings{frozen_start}, qwen};
+  Comparison comparison;
+  for (std::uint64_t seed = 0; seed < 24; ++seed) {
+    const int stages = 2 + static_cast<int>(seed / 12);
+    comparison.check(
+        models[seed % 3], stages * (seed % 5 == 0 ? 2 : 1),
+        {set("pipeline.stages", stages),
+         set("pipeline.schedule", std::array{"1f1b", "gpipe", "interleaved", "zero_bubble"}.at(seed % 4)),
+         set("zero.stage", mix(seed, 0) % 4), set("compile.mode", seed % 7 == 0 ? "off" : "default"),
+         set("activation_checkpointing.mode", std::array{"none", "selective", "full"}.at(mix(seed, 1) % 3))},
+        seed);
+  }
+}
+
 TEST_CASE("every ZeRO stage, compile mode and checkpointing mode trains the same model, with dropout too") {
   Comparison comparison;
   for (const char* dropout : {"0", "0.1"}) {

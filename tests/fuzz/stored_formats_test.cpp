@@ -25,7 +25,8 @@ std::string signed_again(const std::string& rest) {
 }
 
 std::string sample_manifest() {
-  Manifest manifest{.state = {3, 2, 1024, 1, 48}, .shards = {{200, {"a"}}, {100, {"b"}}}};
+  Manifest manifest{.state = {3, 2, 1024, 1, 48},
+                    .shards = {{200, {"a"}, shard_file_name(0)}, {100, {"b"}, shard_file_name(0, true)}}};
   manifest.run.lora = LoraConfig{};
   const std::vector<StoredPiece> halves{{{0, 4}, DType::f32, 0, 128}, {{4, 6}, DType::f32, 1, 92}};
   manifest.tensors = {{"a", {2, 3}, true, {{"weights", halves}, {"first_moment", halves}}}, {"b", {5}}};

@@ -152,8 +152,8 @@ TEST_CASE("rotary and its inverse match autograd") {
     on_every_machine(dtype, [&](Kernels& kernels) {
       const Operand out(dtype, rows, heads * 2 * half);
       const Operand in_place(gradient, dtype);
-      kernels.run(RotaryArgs{out, in, positions.data(), table});
-      kernels.run(RotaryArgs{in_place, in_place, positions.data(), table, true});
+      kernels.run(RotaryArgs{out, in, positions.data(), table, Matrix(table).columns});
+      kernels.run(RotaryArgs{in_place, in_place, positions.data(), table, Matrix(table).columns, true});
       CHECK(out.error_against(expected) <= 1);
       CHECK(in_place.error_against(input.grad()) <= 1);
     });

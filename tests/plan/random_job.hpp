@@ -2,7 +2,7 @@
 
 // Tiny models of every family, compiled as a run would, under any settings of the planner.
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "models/models.hpp"
 #include "support/random.hpp"
@@ -34,7 +34,8 @@ struct Dice {
 inline void draw_model(Dice& dice, int blocks, Config& config) {
   ModelConfig& model = config.model;
   const auto set = [&](const char* key, const auto& value) { model.keys[key] = fmt::format("{}", value); };
-  model.type = dice.among({"llama", "mistral", "qwen2", "qwen3", "gpt2"});
+  model.type = dice.among({"llama", "mistral", "qwen2", "qwen3", "gpt2", "qwen3_5", "gemma3", "gemma4", "gemma4",
+                           "phi3", "smollm3", "granite", "olmo3", "ministral3"});
   set("num_hidden_layers", blocks);
   set("hidden_size", 2 * dice.between(2, 12));
   set("num_attention_heads", 2);
@@ -45,6 +46,22 @@ inline void draw_model(Dice& dice, int blocks, Config& config) {
     set("num_key_value_heads", dice.between(1, 2));
     set("head_dim", 2 * dice.between(1, 4));
     set("attention_dropout", dice.among({0.0, 0.1}));
+  }
+  if (model.type == "qwen3_5") {
+    set("partial_rotary_factor", 1);
+    set("linear_num_key_heads", dice.between(1, 2));
+    for (const char* key : {"linear_num_value_heads", "full_attention_interval"}) set(key, 2);
+    for (const char* key : {"linear_key_head_dim", "linear_value_head_dim"}) set(key, dice.between(2, 7));
+  }
+  if (model.type == "gemma4") {
+    std::vector<std::string> types;
+    for (int layer = blocks; layer-- > 0;) types.emplace_back(layer % 2 == 0 ? "full_attention" : "sliding_attention");
+    set("layer_types", types);
+    set("num_kv_shared_layers", dice.between(0, std::max(0, blocks - 2)));
+    set("hidden_size_per_layer_input", dice.among({0, 3, 3}));
+    set("vocab_size_per_layer_input", 200);
+    set("global_head_dim", 8);
+    set("attention_k_eq_v", dice.one_in(2));
   }
   if (dice.one_in(5)) {
     config.lora = LoraConfig{dice.between(1, 3), 2, {"all-linear"}};

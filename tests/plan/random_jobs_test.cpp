@@ -38,7 +38,7 @@ TEST_CASE("2,000 random jobs of up to 64 ranks pass the verifier, and their pred
     const int replicas = plan.mesh.data_ranks();
     const int groups = job.config.zero.shard_size > 0 ? replicas / job.config.zero.shard_size : 1;
     const auto copies_below = [&](int stage) { return job.config.zero.stage < stage ? replicas : groups; };
-    REQUIRE(all.host_bytes == (trained * 4 * (1 + moments)) + ((weights - trained) * width));
+    REQUIRE(all.host_bytes == trained * 4 * (1 + moments));
     REQUIRE(all.peak_by_purpose[Purpose::parameters] >= weights * width * copies_below(3));
     REQUIRE(all.peak_by_purpose[Purpose::optimizer] >= trained * 4 * moments * copies_below(1));
     // Each replica but its owner sends an element's gradient and is sent its weight, in 2 bytes or more.

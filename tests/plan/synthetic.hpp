@@ -113,6 +113,11 @@ inline ModelProfile model(const Shape& shape = {}) {
     }
     if (facts.first || (facts.last && shape.free_ends)) facts.flops = 0;
     earlier_trains = earlier_trains || !facts.trainable.empty();
+    const std::int64_t index = &unit - made.units.data();
+    unit.edges = {EdgeId(index - 1), facts.last ? EdgeId() : EdgeId(index)};
+    if (!facts.last)
+      made.edges.add(
+          {UnitId(index), UnitId(index + 1), shape.tokens * shape.hidden * size_of(shape.dtype), earlier_trains});
     add_forward_phases(unit, facts, shape);
     if (earlier_trains) add_backward_phases(unit, facts, shape);
   }

@@ -26,7 +26,12 @@ constexpr std::array small_files{"config.json",
                                  "added_tokens.json",
                                  "tokenizer.model",
                                  "vocab.json",
-                                 "merges.txt"};
+                                 "merges.txt",
+                                 "chat_template.json",
+                                 "tekken.json",
+                                 "preprocessor_config.json",
+                                 "processor_config.json",
+                                 "video_preprocessor_config.json"};
 
 fs::path repository_of(const HubSettings& settings, std::string id) {
   if (const std::size_t slash = id.find('/'); slash != std::string::npos) id.replace(slash, 1, "--");

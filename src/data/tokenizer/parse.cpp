@@ -313,7 +313,8 @@ void name_missing_tokens(const Field& settings, const Field& model_config, const
   spec.template_tokens = spec.named_tokens;
   for (const std::string name : {"bos_token", "eos_token"}) {
     const std::string key = name + "_id";
-    const Field listed = model_config[key.c_str()];
+    const Field outer = model_config[key.c_str()];
+    const Field listed = outer.exists() ? outer : model_config["text_config"][key.c_str()];
     const Field first = listed.is_list() && !listed.items().empty() ? listed.items().front() : listed;
     if (first.is_whole_number() && spec.added_tokens.contains(first.id())) spec.named_tokens.emplace(name, first.id());
   }

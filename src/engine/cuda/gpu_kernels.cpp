@@ -53,7 +53,21 @@ class GpuKernels final : public Kernels {
 
   void launch(const AttentionArgs& args) { gpu_attention(gpu_, args); }
   void launch(const AttentionBackwardArgs& args) { gpu_attention_backward(gpu_, args); }
+  void launch(DeltaRuleArgs args) {
+    const at::Tensor room = make_room(args, false);
+    cuda::run(gpu_.queue, args);
+  }
+  void launch(DeltaRuleBackwardArgs args) {
+    const at::Tensor room = make_room(args.forward, true);
+    cuda::run(gpu_.queue, args);
+  }
   void launch(const auto& args) { cuda::run(gpu_.queue, args); }
+
+  [[nodiscard]] at::Tensor make_room(DeltaRuleArgs& args, bool backward) const {
+    at::Tensor room = aten::view_of(args.log_decay, gpu_.device).new_empty({args.sizes.gpu_floats(backward)});
+    args.gpu_room = room.data_ptr<float>();
+    return room;
+  }
 
   [[nodiscard]] at::Tensor operand(const Matrix& matrix, bool transposed) const {
     const at::Tensor view = aten::view_of(matrix, gpu_.device);

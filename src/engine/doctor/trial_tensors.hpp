@@ -41,6 +41,15 @@ inline void compare_sum(Trial& trial, std::string_view name, const Operand& oper
   if (operand) compare(trial, name, operand, host(operand).nan_to_num(0).add(term));
 }
 
+/// The positions of examples of these lengths, one after another.
+inline std::vector<std::int32_t> packed_positions(const std::vector<std::int32_t>& lengths) {
+  std::vector<std::int32_t> positions;
+  for (const std::int32_t length : lengths) {
+    for (std::int32_t position = 0; position < length; ++position) positions.push_back(position);
+  }
+  return positions;
+}
+
 /// One mask, for a kernel and for its definition.
 struct Masks {
   DropoutMask fused;

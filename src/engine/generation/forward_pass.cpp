@@ -1,6 +1,7 @@
 #include "engine/generation/forward_pass.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "engine/executor.hpp"
@@ -83,6 +84,9 @@ std::vector<float> ForwardPass::next_logits(std::span<const std::int32_t> tokens
       .agree = [&] { device_.download(logits_.get(), std::as_writable_bytes(std::span(logits))); },
       .sampling = {length, as_row({logits_.get(), DType::f32, model_.vocab_size})}};
   evaluation_->executor.run(evaluation_->memory.stage().evaluate, actions, {});
+  if (const float cap = model_.logit_cap; cap > 0) {
+    for (float& logit : logits) logit = cap * std::tanh(logit / cap);
+  }
   return logits;
 }
 

@@ -28,8 +28,9 @@ fs::path find_folder(const fs::path& named) {
   return locate_model(named.string(), Fetch::weights);
 }
 
-Model describe_model(const fs::path& folder) {
+Model describe_model(const fs::path& folder, DType dtype) {
   Config config;
+  config.precision.dtype = dtype;
   config.file = folder.string();
   Problems problems;
   std::optional<Model> model = build_model(config, folder, problems);
@@ -76,7 +77,7 @@ std::unique_ptr<Device> open_device(DeviceChoice choice) {
 
 std::string generate(const GenerationRequest& request, const std::function<void(const std::string&)>& on_token) {
   const fs::path folder = find_folder(request.model);
-  const Model model = describe_model(folder);
+  const Model model = describe_model(folder, request.dtype);
   const ModelFolder weights(folder, model.files);
   Problems problems;
   for (const std::string& notice : weights.check(model.parameters, {}, problems)) log_notice(notice);

@@ -17,6 +17,8 @@ inline at::Tensor activate(Activation activation, const at::Tensor& x) {
       return at::gelu(x, "tanh");
     case Activation::relu:
       return x.relu();
+    case Activation::sigmoid:
+      return x.sigmoid();
     case Activation::identity:
       break;
   }
@@ -40,8 +42,8 @@ inline void launch(const op::ActivateBackward& op, const PlacedNode& node) {
 
 template <bool backward>
 void check_activation(Trial& trial, int variant) {
-  for (const Activation activation :
-       {Activation::identity, Activation::silu, Activation::gelu, Activation::gelu_tanh, Activation::relu}) {
+  for (const Activation activation : {Activation::identity, Activation::silu, Activation::gelu, Activation::gelu_tanh,
+                                      Activation::relu, Activation::sigmoid}) {
     const Operand in = trial.random(7, pick(variant, 328, 72, 53), trial.dtype(), 2);
     const Operand factor = variant == 1 ? Operand{} : trial.random(in.rows, in.columns);
     const Operand result = trial.output(in.rows, in.columns);

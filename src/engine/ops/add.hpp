@@ -19,6 +19,9 @@ inline void check(For<CombineArgs> /*kernel*/, Trial& trial, int variant) {
   compare(trial, "a copy", narrowed, host(b));
   trial.kernels().run(CombineArgs{.out = b, .a = a, .b = b, .a_scale = 0.5F, .b_scale = -2});
   compare(trial, "a sum in place", b, host(a).mul(0.5).sub(host(b), 2));
+  const Operand factor = trial.random(1, 1);
+  trial.kernels().run(CombineArgs{.out = a, .a = a, .a_factor = factor});
+  compare(trial, "a multiple", a, host(a).mul(host(factor)));
 }
 
 }  // namespace zt

@@ -93,7 +93,7 @@ struct AttentionCase {
 /// Between them they take every route that a GPU has.
 inline std::vector<AttentionCase> attention_cases(int variant) {
   return pick<std::vector<AttentionCase>>(
-      variant, {{2, 128, 4, 2, 64}, {2, 75, 2, 1, 24, 0, true, 0.2F}},
+      variant, {{2, 128, 4, 2, 64}, {1, 24, 2, 1, 512}, {2, 75, 2, 1, 24, 0, true, 0.2F}},
       {{2, 135, 2, 2, 16}, {2, 50, 2, 1, 32, 20}, {3, 70, 2, 1, 128, 0, true}, {1, 140, 2, 2, 32, 20, true}},
       {{1, 150, 2, 1, 10, 9}, {2, 37, 1, 1, 70, 0, true, 0.1F}});
 }

@@ -22,7 +22,7 @@ struct EagerNode : NodeView {
   const UnitCall& call;
   const CompileOptions& options;
   DeviceAddress device;
-  const Matrix& rotary_table;
+  const Table<RotationId, Matrix>& rotary_tables;
   std::vector<Tensor> inputs;
 
   /// Undefined for an input that is left out.
@@ -40,7 +40,7 @@ struct PlacedNode {
   const CompiledModel& model;
   const UnitCall& call;
   Range tokens;
-  const Matrix& rotary_table;
+  const Table<RotationId, Matrix>& rotary_tables;
   Kernels& kernels;
 
   /// Without data for an operand that is left out.

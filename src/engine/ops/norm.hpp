@@ -7,13 +7,13 @@
 namespace zt {
 namespace aten {
 
-/// Normalises runs of weight.numel() features. The bias may be undefined.
-inline at::Tensor norm(NormKind kind, const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
-                       float eps) {
-  const at::Tensor runs = widened(x).unflatten(1, {-1, weight.numel()});
-  const at::Tensor normalised = kind == NormKind::layer ? at::layer_norm(runs, {weight.numel()}, {}, {}, eps)
-                                                        : runs.mul(runs.square().mean({-1}, true).add(eps).rsqrt());
-  const at::Tensor scaled = normalised.mul(weight);
+/// The weight and the bias may be undefined.
+inline Tensor norm(const op::Normalising& kind, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  const Tensor runs = widened(x).unflatten(1, {-1, kind.width});
+  const Tensor normalised = kind.centered ? at::layer_norm(runs, {kind.width}, {}, {}, kind.eps)
+                                          : runs.mul(runs.square().mean({-1}, true).add(kind.eps).rsqrt());
+  if (!weight.defined()) return normalised.mul(kind.offset).flatten(1).to(x.scalar_type());
+  const Tensor scaled = normalised.mul(kind.offset == 0 ? weight : widened(weight).add(kind.offset));
   return (bias.defined() ? scaled.add(bias) : scaled).flatten(1).to(x.scalar_type());
 }
 
@@ -21,13 +21,17 @@ inline at::Tensor norm(NormKind kind, const at::Tensor& x, const at::Tensor& wei
 
 inline NormKind kind_of(const op::Normalising& norm) { return norm.centered ? NormKind::layer : NormKind::rms; }
 
+inline Matrix or_zeros(const Matrix& weight, std::int64_t width) {
+  return weight ? weight : Matrix{.rows = 1, .columns = width};
+}
+
 inline Tensors define(const op::Norm& op, const EagerNode& node) {
-  return {aten::norm(kind_of(op), node[op.x], node[op.weight], node[op.bias], op.eps)};
+  return {aten::norm(op, node[op.x], node[op.weight], node[op.bias])};
 }
 
 inline void launch(const op::Norm& op, const PlacedNode& node) {
-  node.kernels.run(NormArgs{kind_of(op), op.eps, node[op.y], node[op.x], node[op.weight], node[op.bias],
-                            node[op.residual], node[op.sum]});
+  node.kernels.run(NormArgs{kind_of(op), op.eps, node[op.y], node[op.x], or_zeros(node[op.weight], op.width),
+                            node[op.bias], node[op.residual], node[op.sum], op.offset});
 }
 
 inline void launch(const op::NormBackward& op, const PlacedNode& node) {
@@ -39,15 +43,18 @@ inline void launch(const op::NormBackward& op, const PlacedNode& node) {
                                     .eps = op.eps,
                                     .out_gradient = node[op.y_gradient],
                                     .in = node[op.x],
-                                    .weight = node[op.weight],
+                                    .weight = or_zeros(node[op.weight], op.width),
                                     .in_gradient = node[op.x_gradient],
                                     .residual_gradient = node[op.addend],
                                     .weight_gradient = node[op.weight_gradient],
                                     .bias_gradient = node[op.bias_gradient],
-                                    .accumulate = adds_to_weight || adds_to_bias});
+                                    .accumulate = adds_to_weight || adds_to_bias,
+                                    .offset = op.offset});
 }
 
-inline constexpr float norm_eps = 1e-2F;
+inline op::Normalising norm_to_check(NormKind kind, int width, int variant) {
+  return {kind == NormKind::layer, 1e-2F, width, pick(variant, 0.0F, 0.5F, 1.0F)};
+}
 
 /// Rows, runs in a row, and a run's width.
 inline std::array<std::array<int, 3>, 2> norm_shapes(int variant) {
@@ -60,16 +67,17 @@ inline void check(For<NormArgs> /*kernel*/, Trial& trial, int variant) {
   for (const auto& [rows, runs, width] : norm_shapes(variant)) {
     for (const NormKind kind : {NormKind::rms, NormKind::layer}) {
       const Operand in = trial.random(rows, std::int64_t{runs} * width);
-      const Operand weight = trial.random(1, width);
+      const op::Normalising norm = norm_to_check(kind, width, variant);
+      const Operand weight = variant == 1 && runs > 1 && !norm.centered ? Operand{} : trial.random(1, width);
       const Operand bias = kind == NormKind::layer ? trial.random(1, width) : Operand{};
       const Operand residual = runs == 1 ? trial.random(rows, in.columns) : Operand{};
       const Operand sum = residual ? trial.output(rows, in.columns) : Operand{};
       const Operand out = variant == 1 ? in : trial.output(rows, in.columns);
-      trial.kernels().run(NormArgs{kind, norm_eps, out, in, weight, bias, residual, sum});
+      trial.kernels().run(NormArgs{kind, norm.eps, out, in, or_zeros(weight, width), bias, residual, sum, norm.offset});
       const Tensor x =
           residual ? host(in).add(host(residual)).to(aten::scalar_type(trial.dtype())).to(at::kDouble) : host(in);
       compare(trial, "sum", sum, x);
-      compare(trial, "out", out, aten::norm(kind, x, host_vector(weight), host_vector(bias), norm_eps));
+      compare(trial, "out", out, aten::norm(norm, x, host_vector(weight), host_vector(bias)));
     }
   }
 }
@@ -78,22 +86,23 @@ inline void check(For<NormBackwardArgs> /*kernel*/, Trial& trial, int variant) {
   for (const auto& [rows, runs, width] : norm_shapes(variant)) {
     for (const NormKind kind : {NormKind::rms, NormKind::layer}) {
       const Operand in = trial.random(rows, std::int64_t{runs} * width);
-      const Operand weight = trial.random(1, width);
+      const op::Normalising norm = norm_to_check(kind, width, variant);
+      const Operand weight = variant == 1 && runs > 1 && !norm.centered ? Operand{} : trial.random(1, width);
       const Operand for_out = trial.random(rows, in.columns);
       const Operand for_residual = runs == 1 ? trial.random(rows, in.columns) : Operand{};
       const Operand for_in = variant == 1 ? for_out : trial.output(rows, in.columns);
       const bool accumulate = variant != 2;
-      const bool frozen = variant == 1 && runs == 1;
+      const bool frozen = !weight || (variant == 1 && runs == 1);
       const Operand for_weight = frozen ? Operand{} : trial.output(1, width, DType::f32, accumulate);
       const Operand for_bias = kind == NormKind::rms ? Operand{} : trial.output(1, width, trial.dtype(), accumulate);
-      trial.kernels().run(NormBackwardArgs{kind, norm_eps, for_out, in, weight, for_in, for_residual, for_weight,
-                                           for_bias, accumulate});
+      trial.kernels().run(NormBackwardArgs{kind, norm.eps, for_out, in, or_zeros(weight, width), for_in, for_residual,
+                                           for_weight, for_bias, accumulate, norm.offset});
       const Tensor x = leaf(host(in));
-      const Tensor w = leaf(host_vector(weight));
+      const Tensor w = weight ? leaf(host_vector(weight)) : Tensor();
       const Tensor b = for_bias ? leaf(host_vector(weight)) : Tensor();
-      aten::norm(kind, x, w, b, norm_eps).backward(host(for_out));
+      aten::norm(norm, x, w, b).backward(host(for_out));
       compare(trial, "in_gradient", for_in, for_residual ? x.grad().add(host(for_residual)) : x.grad());
-      compare_sum(trial, "weight_gradient", for_weight, w.grad());
+      if (for_weight) compare_sum(trial, "weight_gradient", for_weight, w.grad());
       if (for_bias) compare_sum(trial, "bias_gradient", for_bias, b.grad());
     }
   }

@@ -11,7 +11,7 @@ namespace {
 class CompiledRunner final : public UnitRunner {
  public:
   CompiledRunner(const CompiledModel& model, Device& device)
-      : model_(model), kernels_(device.kernels()), rotary_table_(model, device) {}
+      : model_(model), kernels_(device.kernels()), rotary_tables_(model, device) {}
 
   void run(const UnitCall& call) override {
     const CompiledUnit& unit = model_.units[call.unit];
@@ -19,7 +19,7 @@ class CompiledRunner final : public UnitRunner {
     for (std::int64_t first = tokens.begin; first < tokens.end; first += unit.chunk_tokens) {
       const Range chunk = overlap(tokens, {first, first + unit.chunk_tokens});
       for (const Node& node : unit.nodes[call.phase]) {
-        const PlacedNode placed{node, model_, call, chunk, rotary_table_.matrix, kernels_};
+        const PlacedNode placed{node, model_, call, chunk, rotary_tables_.matrices, kernels_};
         node.op.visit([&](const auto& op) { launch(op, placed); });
       }
     }
@@ -35,7 +35,7 @@ class CompiledRunner final : public UnitRunner {
 
   const CompiledModel& model_;
   Kernels& kernels_;
-  RotaryTable rotary_table_;
+  RotaryTables rotary_tables_;
 };
 
 }  // namespace

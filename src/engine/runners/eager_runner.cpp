@@ -46,7 +46,7 @@ class EagerRunner final : public UnitRunner {
   EagerRunner(const CompiledModel& model, Device& device)
       : model_(model),
         device_(device.address()),
-        rotary_table_(model, device),
+        rotary_tables_(model, device),
         leaves_(model.profile.parameters.size()) {}
 
   void run(const UnitCall& call) override {
@@ -64,17 +64,18 @@ class EagerRunner final : public UnitRunner {
     }
     const bool records = keeps_graph && call.phase == Phase::forward;
     const Trace trace = forward(call, records);
-    if (const ValueId output = model_.graphs[call.unit].output) {
-      region(call, Region::output, output).copy_(trace.result.detach());
+    const Graph& graph = model_.graphs[call.unit];
+    for (std::size_t port = 0; port < graph.ports.size(); ++port) {
+      if (graph.ports[port].outgoing) region(call, port, false).copy_(trace.at_ports[port].detach());
     }
     if (records) traces_[key] = trace;
   }
 
  private:
-  /// The two ends of one unit's autograd graph for one micro-batch.
+  /// The ends of one unit's autograd graph for one micro-batch.
   struct Trace {
-    at::Tensor input;
-    at::Tensor result;  ///< The output, or the head's loss.
+    std::vector<at::Tensor> at_ports;
+    at::Tensor loss;  ///< Of the head.
   };
 
   /// Points a parameter at the memory where it now is.
@@ -97,11 +98,12 @@ class EagerRunner final : public UnitRunner {
     return aten::view_of(memory, aten::scalar_type(dtype), parameter.elements(), device_).view(parameter.shape);
   }
 
-  [[nodiscard]] at::Tensor region(const UnitCall& call, Region which, ValueId shape) const {
-    expect(call.regions[which] != nullptr, "a call brings the regions that its profile lists");
-    const std::int64_t columns = model_.graphs[call.unit].values[shape].columns;
-    return aten::view_of({call.regions[which], model_.options.dtype, model_.options.tokens(), columns, columns},
-                         device_);
+  [[nodiscard]] at::Tensor region(const UnitCall& call, std::size_t port, bool gradient) const {
+    void* const memory = call.regions[region_of_port(port, gradient)];
+    expect(memory != nullptr, "a call brings the regions that its profile lists");
+    const Graph& graph = model_.graphs[call.unit];
+    const std::int64_t columns = graph.values[graph.ports[port].value].columns;
+    return aten::view_of({memory, model_.options.dtype, model_.options.tokens(), columns, columns}, device_);
   }
 
   Trace forward(const UnitCall& call, bool records) {
@@ -111,14 +113,20 @@ class EagerRunner final : public UnitRunner {
     for (const ValueId value : graph.values.ids()) {
       if (const ParamId parameter = graph.values[value].parameter) tensors[value] = leaves_[parameter].tensor;
     }
-    Trace trace;
-    if (graph.input) {
-      const PhaseProfile& phase = model_.profile.units[call.unit].phases[Phase::backward];
-      trace.input = tensors[graph.input] = region(call, Region::input, graph.input);
-      trace.input.set_requires_grad(records && phase.written_bytes[Region::input_gradient] > 0);
+    Trace trace{std::vector<at::Tensor>(graph.ports.size())};
+    for (std::size_t index = 0; index < graph.ports.size(); ++index) {
+      const Port& port = graph.ports[index];
+      if (!port.edge || port.outgoing) continue;
+      trace.at_ports[index] = tensors[port.value] =
+          region(call, index, false).set_requires_grad(records && port.has_gradient);
     }
-    trace.result = run_nodes(graph, call, tensors);
-    if (!graph.output) aten::view_of(call.batch.loss_sum, at::kDouble, 1, device_).add_(trace.result.detach());
+    const at::Tensor last = run_nodes(graph, call, tensors);
+    for (std::size_t index = 0; index < graph.ports.size(); ++index) {
+      if (graph.ports[index].outgoing) trace.at_ports[index] = tensors[graph.ports[index].value];
+    }
+    if (!graph.is_head()) return trace;
+    trace.loss = last;
+    aten::view_of(call.batch.loss_sum, at::kDouble, 1, device_).add_(last.detach());
     return trace;
   }
 
@@ -128,9 +136,10 @@ class EagerRunner final : public UnitRunner {
     for (const Node& node : graph.nodes) {
       for (const ValueId input : node.inputs) ++readers_left[input];
     }
+    for (const Port& port : graph.ports) readers_left[port.value] += port.outgoing ? 1 : 0;
     std::vector<at::Tensor> results;
     for (const Node& node : graph.nodes) {
-      EagerNode eager{{node, graph.values}, call, model_.options, device_, rotary_table_.matrix};
+      EagerNode eager{{node, graph.values}, call, model_.options, device_, rotary_tables_.matrices};
       for (const ValueId input : node.inputs) {
         eager.inputs.push_back(input ? tensors[input] : at::Tensor());
         if (input && --readers_left[input] == 0) tensors[input].reset();
@@ -140,7 +149,7 @@ class EagerRunner final : public UnitRunner {
         tensors[node.outputs[slot]] = results[slot];
       }
     }
-    return graph.output ? tensors[graph.output] : results.front();
+    return results.front();
   }
 
   void backward(const Trace& trace, const UnitCall& call) {
@@ -151,22 +160,32 @@ class EagerRunner final : public UnitRunner {
       leaves_[id].destination = shaped_like(id, memory.gradient.data, memory.gradient.dtype);
       leaves_[id].overwrite = memory.overwrite;
     }
-    const at::Tensor seed = graph.output ? region(call, Region::output_gradient, graph.output)
-                                         : aten::view_of(call.batch.gradient_scale, at::kFloat, 1, device_).squeeze();
-    torch::autograd::backward({trace.result}, {seed});
+    std::vector<at::Tensor> results;
+    std::vector<at::Tensor> seeds;
+    if (graph.is_head()) {
+      results = {trace.loss};
+      seeds = {aten::view_of(call.batch.gradient_scale, at::kFloat, 1, device_).squeeze()};
+    }
+    for (std::size_t port = 0; port < graph.ports.size(); ++port) {
+      if (!graph.ports[port].outgoing || !graph.ports[port].has_gradient) continue;
+      results.push_back(trace.at_ports[port]);
+      seeds.push_back(region(call, port, true));
+    }
+    torch::autograd::backward(results, seeds);
     for (const ParamId id : expected) {
       if (leaves_[id].destination.defined()) {
         throw RunError("autograd delivered no gradient for {}", model_.profile.parameters[id].parts.front().name);
       }
     }
-    if (graph.input && trace.input.requires_grad()) {
-      region(call, Region::input_gradient, graph.input).copy_(trace.input.grad());
+    for (std::size_t port = 0; port < graph.ports.size(); ++port) {
+      if (graph.ports[port].outgoing || !graph.ports[port].has_gradient) continue;
+      region(call, port, true).copy_(trace.at_ports[port].grad());
     }
   }
 
   const CompiledModel& model_;
   DeviceAddress device_;
-  RotaryTable rotary_table_;
+  RotaryTables rotary_tables_;
   Table<ParamId, Leaf> leaves_;  ///< Never resized: the hooks refer to its entries.
   std::map<std::pair<UnitId, int>, Trace> traces_;
 };

@@ -6,14 +6,14 @@ std::unique_ptr<UnitRunner> make_unit_runner(const CompiledModel& model, Device&
   return model.options.eager ? make_eager_runner(model, device) : make_compiled_runner(model, device);
 }
 
-RotaryTable::RotaryTable(const CompiledModel& model, Device& device) {
+RotaryTables::RotaryTables(const CompiledModel& model, Device& device) {
   const std::int64_t positions = model.options.sequence_length;
-  const std::vector<float> table = rotary_table(model.rotation, positions);
-  if (table.empty()) return;
-  memory = device.allocate(model.profile.constant_bytes);
-  device.upload(std::as_bytes(std::span(table)), memory.get());
-  const std::int64_t head_dim = std::ssize(table) / positions;
-  matrix = {memory.get(), DType::f32, positions, head_dim, head_dim};
+  for (const Rotation& rotation : model.rotations) {
+    const std::vector<float> table = rotation.table(positions);
+    void* const data = memory.emplace_back(device.allocate(rotation.table_bytes(positions))).get();
+    device.upload(std::as_bytes(std::span(table)), data);
+    matrices.add({data, DType::f32, std::ssize(table) / rotation.width(), rotation.width(), rotation.width()});
+  }
 }
 
 }  // namespace zt

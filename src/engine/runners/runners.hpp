@@ -15,12 +15,12 @@ std::unique_ptr<UnitRunner> make_unit_runner(const CompiledModel& model, Device&
 std::unique_ptr<UnitRunner> make_compiled_runner(const CompiledModel& model, Device& device);
 std::unique_ptr<UnitRunner> make_eager_runner(const CompiledModel& model, Device& device);
 
-/// The model's rotary table in device memory; it has no data if the model has no rotation.
-struct RotaryTable {
-  RotaryTable(const CompiledModel& model, Device& device);
+/// The tables of the model's rotations, in device memory.
+struct RotaryTables {
+  RotaryTables(const CompiledModel& model, Device& device);
 
-  std::shared_ptr<std::byte> memory;
-  Matrix matrix;
+  std::vector<std::shared_ptr<std::byte>> memory;
+  Table<RotationId, Matrix> matrices;
 };
 
 }  // namespace zt

@@ -9,15 +9,20 @@
 #include "graph/ops/add.hpp"
 #include "graph/ops/attention.hpp"
 #include "graph/ops/column_sum.hpp"
+#include "graph/ops/convolution.hpp"
 #include "graph/ops/copy.hpp"
 #include "graph/ops/cross_entropy.hpp"
+#include "graph/ops/decay.hpp"
+#include "graph/ops/delta_rule.hpp"
 #include "graph/ops/dropout.hpp"
 #include "graph/ops/embedding.hpp"
 #include "graph/ops/multiply.hpp"
 #include "graph/ops/norm.hpp"
 #include "graph/ops/product.hpp"
 #include "graph/ops/rotary.hpp"
+#include "graph/ops/scale.hpp"
 #include "graph/ops/split.hpp"
+#include "graph/ops/unzip.hpp"
 
 namespace zt {
 
@@ -28,10 +33,11 @@ struct Ops {
 };
 
 struct Op::Any {
-  using ForModels = Ops<op::Activate, op::Add, op::Attention, op::CrossEntropy, op::Dropout, op::Embedding,
-                        op::Multiply, op::Norm, op::Product, op::Rotary, op::Split>;
-  ForModels::With<op::ActivateBackward, op::AttentionBackward, op::ColumnSum, op::Copy, op::EmbeddingBackward, op::Join,
-                  op::NormBackward>
+  using ForModels =
+      Ops<op::Activate, op::Add, op::Attention, op::Convolution, op::CrossEntropy, op::Decay, op::DeltaRule,
+          op::Dropout, op::Embedding, op::Multiply, op::Norm, op::Product, op::Rotary, op::Scale, op::Split, op::Unzip>;
+  ForModels::With<op::ActivateBackward, op::AttentionBackward, op::ColumnSum, op::ConvolutionBackward, op::Copy,
+                  op::DecayBackward, op::DeltaRuleBackward, op::EmbeddingBackward, op::Join, op::NormBackward, op::Zip>
       kind;
 };
 

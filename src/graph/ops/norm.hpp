@@ -8,6 +8,8 @@ namespace op {
 struct Normalising {
   bool centered = false;  ///< Layer norm; otherwise RMS norm.
   float eps = 0;
+  std::int64_t width = 0;  ///< Of the runs of columns that are normalised.
+  float offset = 0;        ///< Added to the weight, or in its place if there is none.
 };
 
 /// Each of its outputs may be left out. The addend goes to x's gradient.
@@ -16,25 +18,23 @@ struct NormBackward : Normalising {
   static constexpr Out x_gradient{0}, weight_gradient{1}, bias_gradient{2};
   static constexpr Traits traits{"norm backward", Reach::token, Selective::recomputes, addend};
 
-  static bool fits(const NodeView& node) {
+  [[nodiscard]] bool fits(const NodeView& node) const {
     return node.all_have(node.columns(x), y_gradient, addend, x_gradient) &&
-           node.all_have(node.columns(weight), weight_gradient, bias_gradient) &&
-           node.columns(x) % node.columns(weight) == 0;
+           node.all_have(width, weight, weight_gradient, bias_gradient) && node.columns(x) % width == 0;
   }
   static Aliases aliases(const NodeView& /*node*/) { return {}; }
   static Cost cost(const SizedNode& node) { return node.pass_over(x); }
 };
 
-/// sum = x + residual, and y = its norm * weight + bias, in runs as wide as the weight. Only fusion gives it a
-/// residual.
+/// sum = x + residual, and y = its norm * (weight + offset) + bias. Only fusion gives it a residual.
 struct Norm : Normalising {
   static constexpr In x{0}, weight{1}, bias{2}, residual{3};
   static constexpr Out y{0}, sum{1};
   static constexpr Traits traits{"norm", Reach::token, Selective::recomputes, no_addend};
 
-  static bool fits(const NodeView& node) {
-    return node.all_have(node.columns(x), residual, y, sum) && node.all_have(node.columns(weight), bias) &&
-           node.columns(x) % node.columns(weight) == 0;
+  [[nodiscard]] bool fits(const NodeView& node) const {
+    return node.all_have(node.columns(x), residual, y, sum) && node.all_have(width, weight, bias) &&
+           node.columns(x) % width == 0;
   }
   static Aliases aliases(const NodeView& /*node*/) { return {}; }
   static Cost cost(const SizedNode& node) { return node.pass_over(x); }
@@ -56,21 +56,26 @@ struct Norm : Normalising {
 
 }  // namespace op
 
-inline Value norm(const Scope& module, Value x, const op::Normalising& kind, std::int64_t width) {
+inline Value norm(const Scope& module, Value x, const op::Normalising& kind) {
   using op::Norm;
   Builder& builder = *x.builder;
-  const ValueId weight = builder.weight(module.path + ".weight", {width}, {.value = 1});
-  const ValueId bias = kind.centered ? builder.weight(module.path + ".bias", {width}, {}) : ValueId();
+  const ValueId weight = builder.weight(module.path + ".weight", {kind.width}, {.value = 1 - kind.offset});
+  const ValueId bias = kind.centered ? builder.weight(module.path + ".bias", {kind.width}, {}) : ValueId();
   return builder.add({Norm{kind}, {{Norm::x, x.id}, {Norm::weight, weight}, {Norm::bias, bias}}}, x.columns);
 }
 
 /// Normalises runs of `width` columns; 0 is the whole row.
 inline Value rms_norm(const Scope& module, Value x, float eps, std::int64_t width = 0) {
-  return norm(module, x, {.eps = eps}, width > 0 ? width : x.columns);
+  return norm(module, x, {.eps = eps, .width = width > 0 ? width : x.columns});
+}
+
+/// Has no weight, and gives each run this root mean square.
+inline Value plain_rms_norm(Value x, float eps, std::int64_t width, float size = 1) {
+  return x.builder->add({op::Norm{{.eps = eps, .width = width, .offset = size}}, {{op::Norm::x, x.id}}}, x.columns);
 }
 
 inline Value layer_norm(const Scope& module, Value x, float eps) {
-  return norm(module, x, {.centered = true, .eps = eps}, x.columns);
+  return norm(module, x, {.centered = true, .eps = eps, .width = x.columns});
 }
 
 }  // namespace zt

@@ -10,7 +10,7 @@ inline Aliases views_of(const std::vector<ValueId>& parts, const Values& values,
   Aliases views;
   std::int64_t column = 0;
   for (const ValueId part : parts) {
-    const auto slot = static_cast<std::uint8_t>(views.size());
+    const auto slot = static_cast<std::uint16_t>(views.size());
     views.push_back(parts_are_outputs ? Alias{In{0}, Out{slot}, Alias::view, column}
                                       : Alias{In{slot}, Out{0}, Alias::view, -column});
     column += values[part].columns;

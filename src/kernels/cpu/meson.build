@@ -14,6 +14,8 @@ simd_arguments = [
   # Left to fuse as it likes, the compiler could round a row's tail differently, and so a shard's last elements.
   '-ffp-contract=off',
   '-fno-math-errno',
+  '-fno-trapping-math',
+  '-fopenmp-simd',
   # Or else each of a tile's loops keeps the sums in other registers, and moves them in every round.
   cxx.get_supported_arguments('-fira-region=one'),
 ]

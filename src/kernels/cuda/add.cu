@@ -7,7 +7,8 @@ namespace {
 struct Combine : CombineArgs {
   __device__ void operator()(Place place) const {
     Pack result = load(a, place);
-    for_each_element([&](int i) { result[i] *= a_scale; });
+    const float factor = a_factor ? a_scale * load(a_factor, {0, 0, 1})[0] : a_scale;
+    for_each_element([&](int i) { result[i] *= factor; });
     if (b) {
       const Pack other = load(b, place);
       for_each_element([&](int i) { result[i] += b_scale * other[i]; });

@@ -47,6 +47,20 @@ struct LogitsRow {
   }
 };
 
+/// cap * tanh(x / cap), or without a cap nothing at all.
+template <bool Capped>
+struct Cap {
+  float cap;
+
+  __device__ __forceinline__ Pack operator()(Pack x) const {
+    if constexpr (Capped) for_each_element([&](int i) { x[i] = cap * tanhf(x[i] * (1 / cap)); });
+    return x;
+  }
+  [[nodiscard]] __device__ __forceinline__ float slope_at(float capped) const {
+    return Capped ? (cap - capped) * (cap + capped) * (1 / (cap * cap)) : 1;
+  }
+};
+
 /// The softmax of x is exp(x - peak) / sum.
 struct Softmax {
   float peak;
@@ -54,9 +68,11 @@ struct Softmax {
 };
 
 /// The fast exponential is good to 2 + 1.2 |x| units in the last place: its error grows only where the result vanishes.
-__device__ __forceinline__ Softmax softmax_of(const LogitsRow& row) {
+template <bool Capped>
+__device__ __forceinline__ Softmax softmax_of(const LogitsRow& row, Cap<Capped> capped) {
   Softmax own{-FLT_MAX, 0};  // Finite, so that a logit of minus infinity gives 0 and not NaN.
-  row.each([&](Place place, const Pack& pack) {
+  row.each([&](Place place, const Pack& logits) {
+    const Pack pack = capped(logits);
     float peak = own.peak;
     for_each_element([&](int i) { peak = i < place.count ? fmaxf(peak, pack[i]) : peak; });
     own = {peak, own.sum * __expf(own.peak - peak)};
@@ -71,8 +87,11 @@ struct LossArgs : CrossEntropyArgs {
 };
 
 /// A block takes one row at a time.
-ZT_KERNEL_OF(most_block_threads) sum_cross_entropy(const __grid_constant__ LossArgs args, double* partial_sums) {
+template <bool Capped>
+ZT_KERNEL_OF(most_block_threads)
+sum_cross_entropy(const __grid_constant__ LossArgs args, double* partial_sums) {
   const Matrix& logits = args.logits;
+  const Cap<Capped> capped{args.cap};
   double loss = 0;
   for (std::int64_t index = blockIdx.x; index < logits.rows; index += gridDim.x) {
     const std::int32_t label = args.labels[index];
@@ -85,16 +104,19 @@ ZT_KERNEL_OF(most_block_threads) sum_cross_entropy(const __grid_constant__ LossA
     const LogitsRow row{logits, index, {dynamic_shared_memory(), logits.dtype, 1, args.held_columns, 0}};
     row.fetch();
     // Read before the barriers in softmax_of, after which another thread may overwrite it.
-    const float label_logit = load(logits, {index, label, 1})[0];
-    const Softmax softmax = softmax_of(row);
+    const float label_logit = capped(load(logits, {index, label, 1}))[0];
+    const Softmax softmax = softmax_of(row, capped);
     loss += logf(softmax.sum) + (softmax.peak - label_logit);
     if (args.gradient_scale == nullptr) continue;
     const float scale = *args.gradient_scale;
     const float share = 1 / softmax.sum;
-    row.each([&](Place place, Pack pack) {
+    row.each([&](Place place, const Pack& uncapped) {
+      Pack pack = capped(uncapped);
       const auto at_label = static_cast<int>(label - place.column);
-      for_each_element(
-          [&](int i) { pack[i] = scale * ((__expf(pack[i] - softmax.peak) * share) - (i == at_label ? 1.0F : 0.0F)); });
+      for_each_element([&](int i) {
+        pack[i] = scale * capped.slope_at(pack[i]) *
+                  ((__expf(pack[i] - softmax.peak) * share) - (i == at_label ? 1.0F : 0.0F));
+      });
       store(logits, place, pack);
     });
   }
@@ -116,7 +138,8 @@ void run(const Queue& queue, const CrossEntropyArgs& args) {
   const Grid grid{.x = logits.rows,
                   .threads = static_cast<int>(std::min<std::int64_t>(threads, most_block_threads)),
                   .shared_bytes = held * width};
-  add_over_blocks(queue, grid, sum_cross_entropy, LossArgs{args, held}, args.loss_sum);
+  add_over_blocks(queue, grid, args.cap > 0 ? sum_cross_entropy<true> : sum_cross_entropy<false>, LossArgs{args, held},
+                  args.loss_sum);
 }
 
 }  // namespace zt::cuda

@@ -79,6 +79,14 @@ __device__ __forceinline__ Pack times(Pack a, const Pack& b) {
   return a;
 }
 
+/// The weight plus its offset.
+template <class Args>
+__device__ __forceinline__ Pack gain_at(const Args& args, Place place) {
+  Pack gain = load_optional(args.weight, place);
+  for_each_element([&](int i) { gain[i] += args.offset; });
+  return gain;
+}
+
 /// The normalised value of x is (x - mean) * scale.
 struct Moments {
   float mean = 0;
@@ -133,7 +141,7 @@ normalise(const __grid_constant__ NormArgs args, const __grid_constant__ Matrix 
   const Moments moments = moments_of<Wide>(runs, run, args.kind, args.eps, normalised, own);
   const auto finish = [&](int offset, const Pack& x) {
     const Place place = runs.place(run, offset);
-    Pack result = times(moments.normalised(x, place), load(args.weight, runs.place(0, offset)));
+    Pack result = times(moments.normalised(x, place), gain_at(args, runs.place(0, offset)));
     result += load_optional(args.bias, runs.place(0, offset));
     store(args.out, place, result);
   };
@@ -187,7 +195,7 @@ normalise_backward(const __grid_constant__ NormBackwardArgs args, const __grid_c
         for_weight += times(gradient, normalised);
         for_bias += gradient;
       }
-      const Pack g = times(gradient, load(args.weight, in_weight));
+      const Pack g = times(gradient, gain_at(args, in_weight));
       shift += sum_of(g);
       slope += dot(g, normalised);
       return g;
@@ -209,7 +217,7 @@ normalise_backward(const __grid_constant__ NormBackwardArgs args, const __grid_c
     runs.for_further_packs<Wide>([&](int offset) {
       const Place place = runs.place(run, offset);
       second_pass(place, normalised_at(place),
-                  times(load(args.out_gradient, place), load(args.weight, runs.place(0, offset))));
+                  times(load(args.out_gradient, place), gain_at(args, runs.place(0, offset))));
     });
   }
   if constexpr (!Wide) {

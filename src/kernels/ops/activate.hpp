@@ -50,6 +50,8 @@ ZT_PORTABLE float activate(Activation activation, float x) {
       return x * sigmoid(x * (gelu_linear + (gelu_cubic * x * x)));
     case Activation::relu:
       return x < 0 ? 0.0F : x;  // This way round, a NaN stays a NaN.
+    case Activation::sigmoid:
+      return sigmoid(x);
     default:
       return x;
   }
@@ -71,6 +73,8 @@ ZT_PORTABLE float activation_slope(Activation activation, float x) {
     }
     case Activation::relu:
       return x <= 0 ? 0.0F : 1.0F;
+    case Activation::sigmoid:
+      return sigmoid(x) * sigmoid(-x);
     default:
       return 1.0F;
   }

@@ -9,12 +9,16 @@
 #include "kernels/ops/add_squares.hpp"
 #include "kernels/ops/attention.hpp"
 #include "kernels/ops/column_sum.hpp"
+#include "kernels/ops/convolution.hpp"
 #include "kernels/ops/cross_entropy.hpp"
+#include "kernels/ops/decay.hpp"
+#include "kernels/ops/delta_rule.hpp"
 #include "kernels/ops/dropout.hpp"
 #include "kernels/ops/embedding.hpp"
 #include "kernels/ops/norm.hpp"
 #include "kernels/ops/product.hpp"
 #include "kernels/ops/rotary.hpp"
+#include "kernels/ops/unzip.hpp"
 #include "kernels/ops/update.hpp"
 #include "kernels/ops/zero.hpp"
 
@@ -25,6 +29,7 @@ namespace zt {
 using KernelCall =
     std::variant<MatmulArgs, CombineArgs, ColumnSumArgs, EmbeddingArgs, EmbeddingBackwardArgs, NormArgs,
                  NormBackwardArgs, RotaryArgs, ActivationArgs, ActivationBackwardArgs, DropoutArgs, AttentionArgs,
-                 AttentionBackwardArgs, CrossEntropyArgs, AddSquaresArgs, AdamwArgs, SgdArgs, ZeroArgs>;
+                 AttentionBackwardArgs, UnzipArgs, ConvolutionArgs, ConvolutionBackwardArgs, DecayArgs, DeltaRuleArgs,
+                 DeltaRuleBackwardArgs, CrossEntropyArgs, AddSquaresArgs, AdamwArgs, SgdArgs, ZeroArgs>;
 
 }  // namespace zt

@@ -12,6 +12,7 @@ struct CrossEntropyArgs {
   const std::int32_t* labels = nullptr;
   double* loss_sum = nullptr;
   const float* gradient_scale = nullptr;
+  float cap = 0;  ///< Unless it is 0, a logit x counts as cap * tanh(x / cap).
 
   [[nodiscard]] auto addresses() const { return addresses_of(logits, labels, loss_sum, gradient_scale); }
   void check(auto require) const {

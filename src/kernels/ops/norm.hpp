@@ -6,8 +6,8 @@ namespace zt {
 
 enum class NormKind : std::uint8_t { rms, layer };
 
-/// out = norm(in + residual) * weight + bias. A row is normalised in runs of weight.columns, so per head if it is
-/// wider.
+/// out = norm(in + residual) * (weight + offset) + bias. A row is normalised in runs of weight.columns, so per head
+/// if it is wider. A weight without data counts as zeros.
 struct NormArgs {
   static constexpr const char* name = "norm";
   NormKind kind = NormKind::rms;
@@ -16,6 +16,7 @@ struct NormArgs {
   Matrix bias;      ///< Optional.
   Matrix residual;  ///< Optional, with `sum`.
   Matrix sum;       ///< Receives in + residual, whose rounded value is what is normalised.
+  float offset = 0;
 
   [[nodiscard]] auto addresses() const { return addresses_of(out, in, weight, bias, residual, sum); }
   void check(auto require) const {
@@ -37,6 +38,7 @@ struct NormBackwardArgs {
   Matrix weight_gradient;    ///< Optional.
   Matrix bias_gradient;      ///< Optional.
   bool accumulate = false;   ///< Of weight_gradient and bias_gradient.
+  float offset = 0;
 
   [[nodiscard]] auto addresses() const {
     return addresses_of(out_gradient, in, weight, in_gradient, residual_gradient, weight_gradient, bias_gradient);

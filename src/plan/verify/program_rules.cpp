@@ -23,8 +23,8 @@ struct Gradient {
 
 struct Content {
   std::optional<RegionValue> value;
-  std::optional<std::pair<int, std::size_t>> message;  ///< Received and not yet read: its peer and number.
-  std::set<BucketId> weights;                          ///< The buckets that are here and current.
+  std::optional<Arrival> message;  ///< Received and not yet read.
+  std::set<BucketId> weights;      ///< The buckets that are here and current.
   std::map<BucketId, Gradient> gradients;
 };
 
@@ -33,13 +33,6 @@ struct Place {
   Range elements;
   std::vector<BucketId> buckets;
 };
-
-RegionValue value_of(const Compute& compute, Region region) {
-  const UnitId next(compute.unit.value + 1);
-  if (region == Region::output) return {Region::input, next, compute.micro_batch};
-  if (region == Region::output_gradient) return {Region::input_gradient, next, compute.micro_batch};
-  return {region, compute.unit, compute.micro_batch};
-}
 
 class Interpreter {
  public:
@@ -139,6 +132,12 @@ class Interpreter {
     return !sharing_ && model_.units[unit].phases[phase].runs && (phase != Phase::evaluate) == training_;
   }
 
+  [[nodiscard]] RegionValue value_of(const Compute& compute, Region region) const {
+    if (!is_port(region)) return {region, compute.unit, {}, compute.micro_batch};
+    const EdgeId edge = model_.units[compute.unit].edges.at(port_of(region));
+    return {region_of_port(0, holds_gradient(region)), {}, edge, compute.micro_batch};
+  }
+
   void read_value(BufferId buffer, const RegionValue& wanted) {
     memory_.read(buffer, all_of(buffer));
     Content& content = contents_[buffer];
@@ -150,10 +149,8 @@ class Interpreter {
 
   void touch_regions(const Compute& compute, const PhaseProfile& phase) {
     std::vector<BufferId> used;
-    for (std::size_t index = 0; index < region_count; ++index) {
-      const auto region = static_cast<Region>(index);
+    for (const Region region : phase.regions()) {
       const BufferId buffer = compute.regions[region];
-      if (!phase.reads[region] && phase.written_bytes[region] == 0) continue;
       site_.require(std::ranges::count(used, buffer) == 0, Rule::buffers, "two of its regions are one buffer");
       used.push_back(buffer);
       if (phase.written_bytes[region] == 0) {
@@ -325,8 +322,10 @@ class Interpreter {
     memory_.start(exchange.transfer);
     for (const auto& [buffer, peer] : exchange.sends) {
       memory_.claim(exchange.transfer, buffer, all_of(buffer), false);
-      site_.require(contents_[buffer].value.has_value(), Rule::activations, "it sends a buffer that holds no value");
-      traffic_.sent[peer].push_back({site_, bytes_in(buffer), contents_[buffer].value});
+      const Content& content = contents_[buffer];
+      site_.require(content.value || content.message, Rule::activations, "it sends a buffer that holds no value");
+      if (content.message) traffic_.received[content.message->first][content.message->second].passed_on = true;
+      traffic_.sent[peer].push_back({site_, bytes_in(buffer), content.value, content.message});
     }
     for (const auto& [buffer, peer] : exchange.receives) {
       memory_.claim(exchange.transfer, buffer, all_of(buffer), true);

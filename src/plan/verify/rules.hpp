@@ -31,20 +31,26 @@ struct Site {
   }
 };
 
-/// What an activation buffer holds. Values that cross between units are named after the unit that they enter.
+/// What an activation buffer holds: one of a unit's own regions, or an edge's value or gradient.
 struct RegionValue {
-  Region region = Region::scratch;  ///< Never output or output_gradient.
+  Region region = Region::scratch;  ///< For an edge, input or input_gradient.
   UnitId unit;
+  EdgeId edge;
   int micro_batch = 0;
 
   bool operator==(const RegionValue&) const = default;
 };
+
+/// A message that a stage has received: its peer, and its number among that peer's.
+using Arrival = std::pair<int, std::size_t>;
 
 /// A message as one end sees it: what was sent, or what its first reader took it for.
 struct Posted {
   Site site;
   std::int64_t bytes = 0;
   std::optional<RegionValue> value;
+  std::optional<Arrival> passes_on;  ///< Of a send: it repeats that message, unread.
+  bool passed_on = false;            ///< Of a receive.
 };
 
 /// One stage's messages, by peer stage, in the order issued.

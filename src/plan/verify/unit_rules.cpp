@@ -30,13 +30,15 @@ bool overlap(const Footprint& a, const Footprint& b) {
 class UnitInterpreter {
  public:
   UnitInterpreter(const CompiledModel& model, UnitId id)
-      : options_(model.options), unit_(model.units[id]), profile_(model.profile.units[id]) {}
-
-  void run(std::initializer_list<Phase> phases) {
+      : options_(model.options), unit_(model.units[id]), profile_(model.profile.units[id]) {
     for (const auto& [value, region] : unit_.boundary) {
-      if (region == Region::input || region == Region::output_gradient) computed_.insert(value);
+      const Edge& edge = model.profile.edges[profile_.edges.at(port_of(region))];
+      if ((holds_gradient(region) ? edge.producer : edge.consumer) == id) computed_.insert(value);
     }
     intact_ = computed_;
+  }
+
+  void run(std::initializer_list<Phase> phases) {
     for (const Phase phase : phases) run(phase);
   }
 
@@ -80,7 +82,8 @@ class UnitInterpreter {
     node_ = nullptr;
     require(std::ranges::is_permutation(contributed_, promised().gradients), Rule::nodes,
             "its gradients are not those of its profile");
-    for (const Region region : {Region::output, Region::input_gradient}) {
+    for (const Region region : promised().regions()) {
+      if (!is_port(region)) continue;
       const auto is_handed_over = [&](const auto& entry) {
         return entry.second == region && intact_.contains(entry.first);
       };
@@ -123,7 +126,7 @@ class UnitInterpreter {
     require(computed_.contains(id), Rule::nodes, "it reads a value that no node has computed");
     const Region region = footprint(id).region;
     require(intact_.contains(id), Rule::placement, "it reads a value that has been overwritten");
-    require(promised().reads[region] || promised().written_bytes[region] > 0, Rule::nodes,
+    require(promised().reads[region] != 0 || promised().written_bytes[region] > 0, Rule::nodes,
             "it reads a region that its profile does not list");
   }
 

@@ -21,6 +21,12 @@ constexpr std::array<std::string_view, 9> rule_texts{
     "each value stays intact until its last read",
 };
 
+std::optional<RegionValue> value_sent(const std::vector<Traffic>& traffic, int stage, const Posted& send) {
+  if (!send.passes_on) return send.value;
+  const auto [peer, number] = *send.passes_on;
+  return value_sent(traffic, peer, traffic.at(peer).sent.at(stage).at(number));
+}
+
 /// The order rules have paired every send with a receive; this checks that each pair means the same value.
 void check_messages(const std::vector<Traffic>& traffic) {
   for (int stage = 0; stage < std::ssize(traffic); ++stage) {
@@ -29,8 +35,9 @@ void check_messages(const std::vector<Traffic>& traffic) {
       for (std::size_t i = 0; i < receives.size(); ++i) {
         const Posted& receive = receives[i];
         receive.site.require(receive.bytes == sends.at(i).bytes, Rule::order, "the matching send has another size");
-        receive.site.require(receive.value == sends.at(i).value, Rule::activations,
-                             "the matching send carries another value than the one that is read from this buffer");
+        receive.site.require(
+            (receive.passed_on && !receive.value) || receive.value == value_sent(traffic, peer, sends.at(i)),
+            Rule::activations, "the matching send carries another value than the one that is read from this buffer");
       }
     }
   }

@@ -36,7 +36,8 @@ Model model_around(const Block& block, const std::function<Value(const Scope&)>&
   builder.end_unit(block(builder.scope("block"), builder.begin_unit("block")));
   cross_entropy(linear(builder.scope(head), builder.begin_unit("head"), vocabulary));
   Model model = std::move(builder).finish();
-  model.rotation = {.frequencies = {1, 0.3F, 0.05F}, .scale = 1.1F};
+  model.rotations = {{.frequencies = {1, 0.3F, 0.05F}, .scale = 1.1F},
+                     {.frequencies = {0.5F, 0.1F}, .context = 4, .short_frequencies = {1, 0.3F}}};
   return model;
 }
 
@@ -113,11 +114,6 @@ class Pass {
   void run(UnitId unit, Phase phase, double& loss_sum) {
     const PhaseProfile& profile = model_.profile.units[unit].phases[phase];
     if (!profile.runs) return;
-    PerRegion<void*>& own = regions_[unit.value];
-    if (unit.value > 0) own[Region::input] = regions_[unit.value - 1][Region::output];
-    if (unit.value + 1 < std::ssize(regions_)) {
-      own[Region::output_gradient] = regions_[unit.value + 1][Region::input_gradient];
-    }
     UnitCall call{.unit = unit,
                   .phase = phase,
                   .batch = {batch_.ids.data(),
@@ -128,10 +124,12 @@ class Pass {
                             &batch_.gradient_scale,
                             &loss_sum},
                   .parameters = parameters_};
-    for (std::size_t index = 0; index < region_count; ++index) {
-      const auto region = static_cast<Region>(index);
-      if (profile.written_bytes[region] > 0) own[region] = fresh(profile.written_bytes[region]);
-      if (profile.written_bytes[region] > 0 || profile.reads[region]) call.regions[region] = own[region];
+    for (const Region region : profile.regions()) {
+      void*& memory = is_port(region)
+                          ? edges_[{model_.profile.units[unit].edges[port_of(region)], holds_gradient(region)}]
+                          : regions_[unit.value][region];
+      if (profile.written_bytes[region] > 0) memory = fresh(profile.written_bytes[region]);
+      call.regions[region] = memory;
     }
     runner_->run(call);
     for (const ParamId id : profile.gradients) parameters_[id.value].overwrite = false;
@@ -147,6 +145,7 @@ class Pass {
   std::vector<std::vector<std::byte>> memory_;
   std::vector<ParameterMemory> parameters_;
   std::vector<PerRegion<void*>> regions_;
+  std::map<std::pair<EdgeId, bool>, void*> edges_;
   std::unique_ptr<UnitRunner> runner_ = make_unit_runner(model_, device());
 };
 
@@ -219,7 +218,8 @@ TEST_CASE("the norms' gradients are autograd's, over rows, over heads and after 
 }
 
 TEST_CASE("each activation's gradient is autograd's, alone and as a gate") {
-  for (const Activation function : {Activation::silu, Activation::gelu, Activation::gelu_tanh, Activation::relu}) {
+  for (const Activation function :
+       {Activation::silu, Activation::gelu, Activation::gelu_tanh, Activation::relu, Activation::sigmoid}) {
     INFO("activation " << static_cast<int>(function));
     check_gradients(model_around([&](const Scope& block, Value x) {
       const Value gate = linear(block / "gate", x, 19);
@@ -243,11 +243,46 @@ TEST_CASE("dropout's gradient uses the forward pass's mask") {
 TEST_CASE("the gradients of rotary and of attention are autograd's, with shared keys, a window and dropout") {
   for (const AttentionOptions& options : {AttentionOptions{head_dim, 0, 0.4F}, {head_dim, 3, 0.3F, 0.2F}}) {
     check_gradients(model_around([&](const Scope& block, Value x) {
-      const Value query = rotary(linear(block / "q", x, 3 * head_dim, {.bias = true}));
-      const Value key = rotary(linear(block / "k", x, head_dim, {.bias = true}));
+      const Value query = rotary(linear(block / "q", x, 3 * head_dim, {.bias = true}), RotationId(0), head_dim);
+      const Value key = rotary(linear(block / "k", x, head_dim, {.bias = true}), RotationId(1), head_dim);
       return x + projected(block, attention(query, key, linear(block / "v", x, head_dim, {.bias = true}), options));
     }));
   }
+}
+
+TEST_CASE("the gradients of scaling, unzipping, and norms with an offset or without a weight are autograd's") {
+  check_gradients(model_around([](const Scope& block, Value x) {
+    const auto [first, second] = unzip(linear(block / "a", x, 2 * width), 7);
+    return x + (norm(block / "n", first, {.eps = 1e-2F, .width = 7, .offset = 1}) * 0.3F) +
+           plain_rms_norm(second, 1e-2F, 3, 0.5F);
+  }));
+}
+
+TEST_CASE("the gradients of the convolution, the decay and the delta rule are autograd's, with shared key heads") {
+  check_gradients(model_around([](const Scope& block, Value x) {
+    const std::vector<Value> qkv = split(causal_convolution(block / "c", linear(block / "qkv", x, 22), 3), {5, 5, 12});
+    const Value decay = log_decay(block, linear(block / "a", x, 3));
+    const Value strength = activate(Activation::sigmoid, linear(block / "b", x, 3));
+    return x + projected(block, delta_rule(qkv[0], plain_rms_norm(qkv[1], 1e-2F, 5, 0.4F), qkv[2], decay, strength, 5));
+  }));
+}
+
+TEST_CASE("an edge's gradient goes back past other units, and adds up from reader to reader; so does a capped loss's") {
+  Builder builder(1);
+  builder.begin_unit("embedding");
+  EdgeId edge = builder.send(plain_embedding(builder.scope("side")));
+  builder.end_unit(plain_embedding(builder.scope("table")));
+  for (int index = 0; index < 3; ++index) {
+    Value x = projected(builder.scope("block") / index, builder.begin_unit("block"));
+    if (index > 0) {
+      const Value side = builder.receive(edge);
+      if (index == 1) edge = builder.send(side);
+      x = x * side;
+    }
+    builder.end_unit(x);
+  }
+  cross_entropy(linear(builder.scope("head"), builder.begin_unit("head"), vocabulary), 2);
+  check_gradients(std::move(builder).finish());
 }
 
 TEST_CASE("LoRA's factors get autograd's gradients, in a block and in the chunked head") {

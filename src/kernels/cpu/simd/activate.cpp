@@ -10,13 +10,17 @@ struct Activated {
   Vec slope;
 };
 
-/// x * sigmoid(inner), given the derivative of `inner`.
-HWY_INLINE Activated gated(Vec x, Vec inner, Vec inner_slope) {
-  const Vec small = exponential(hn::Neg(hn::Abs(inner)));
+HWY_INLINE Activated logistic(Vec x) {
+  const Vec small = exponential(hn::Neg(hn::Abs(x)));
   const Vec upper = all(1) / (all(1) + small);
   const Vec lower = small * upper;
-  const Vec gate = hn::IfThenElse(inner < all(0), lower, upper);
-  return {x * gate, hn::MulAdd(x * (lower * upper), inner_slope, gate)};
+  return {hn::IfThenElse(x < all(0), lower, upper), lower * upper};
+}
+
+/// x * sigmoid(inner), given the derivative of `inner`.
+HWY_INLINE Activated gated(Vec x, Vec inner, Vec inner_slope) {
+  const Activated gate = logistic(inner);
+  return {x * gate.value, hn::MulAdd(x * gate.slope, inner_slope, gate.value)};
 }
 
 /// The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, good to 1e-7.
@@ -42,7 +46,7 @@ HWY_INLINE Activated activated(Activation activation, Vec x) {
   if (activation == Activation::relu) {
     return {hn::IfThenZeroElse(x < all(0), x), hn::IfThenZeroElse(x <= all(0), all(1))};
   }
-  return {x, all(1)};
+  return activation == Activation::sigmoid ? logistic(x) : Activated{x, all(1)};
 }
 
 }  // namespace

@@ -40,6 +40,24 @@ double cross_entropy_row(Row logits, Index columns, Index label, const float* gr
   return std::log(total) - hn::GetLane(label_logit);
 }
 
+/// The same under a cap. `capped` is room for a row of floats.
+double capped_row(const CrossEntropyArgs& args, Row logits, Index label, Row capped, Row next) {
+  const Range columns{0, args.logits.columns};
+  const Vec cap = all(args.cap);
+  const Vec rate = all(-2 / args.cap);
+  for_spans(columns, [&](Span at) {
+    const Vec small = exponential(hn::Abs(logits[at]) * rate);
+    capped.set(at, hn::CopySign(cap * (all(1) - small) / (all(1) + small), logits[at]));
+  });
+  const double loss = cross_entropy_row(capped, columns.end, label, args.gradient_scale, capped, next);
+  if (args.gradient_scale == nullptr) return loss;
+  for_spans(columns, [&](Span at) {
+    const Vec small = exponential(hn::Abs(logits[at]) * rate);
+    logits.set(at, capped[at] * all(4) * small / ((all(1) + small) * (all(1) + small)));
+  });
+  return loss;
+}
+
 }  // namespace
 
 template <>
@@ -50,9 +68,12 @@ void run(Workers& workers, const CrossEntropyArgs& args) {
     for (Index row = rows.begin; row < rows.end; ++row) {
       const Row values = row_of(logits, row);
       if (args.labels[row] >= 0) {
-        const Row powers = logits.dtype == DType::f32 ? values : Row{workers.scratch(part, logits.columns)};
+        const Row powers =
+            logits.dtype == DType::f32 && args.cap == 0 ? values : Row{workers.scratch(part, logits.columns)};
         const Row next = row_of(logits, std::min(row + 1, rows.end - 1));
-        sum += cross_entropy_row(values, logits.columns, args.labels[row], args.gradient_scale, powers, next);
+        sum += args.cap > 0
+                   ? capped_row(args, values, args.labels[row], powers, next)
+                   : cross_entropy_row(values, logits.columns, args.labels[row], args.gradient_scale, powers, next);
       } else if (args.gradient_scale != nullptr) {
         std::memset(values.data, 0, static_cast<std::size_t>(logits.columns * size_of(logits.dtype)));
       }

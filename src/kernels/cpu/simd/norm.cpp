@@ -30,6 +30,14 @@ HWY_INLINE Statistics statistics_of(NormKind kind, float eps, Row run, Index wid
   return {mean, all(1 / std::sqrt((squares / count) + eps))};
 }
 
+/// The weight plus its offset.
+struct Gain {
+  Row weight;
+  Vec offset;
+
+  HWY_INLINE Vec operator[](Span at) const { return weight ? weight[at] + offset : offset; }
+};
+
 void norm_run(const NormArgs& args, Index row, Index first) {
   const Index width = args.weight.columns;
   Row in = row_of(args.in, row).from(first);
@@ -40,7 +48,7 @@ void norm_run(const NormArgs& args, Index row, Index first) {
     in = sum;
   }
   const Statistics statistics = statistics_of(args.kind, args.eps, in, width);
-  const Row weight = row_of(args.weight, 0);
+  const Gain weight{row_of(args.weight, 0), all(args.offset)};
   const Row bias = row_of(args.bias, 0);
   const Row out = row_of(args.out, row).from(first);
   for_spans({0, width}, [&](Span at) {
@@ -54,7 +62,7 @@ void norm_backward_run(const NormBackwardArgs& args, Index row, Index first, flo
   const Index width = args.weight.columns;
   const Row in = row_of(args.in, row).from(first);
   const Row out_gradient = row_of(args.out_gradient, row).from(first);
-  const Row weight = row_of(args.weight, 0);
+  const Gain weight{row_of(args.weight, 0), all(args.offset)};
   const Statistics statistics = statistics_of(args.kind, args.eps, in, width);
   const bool with_bias = static_cast<bool>(args.bias_gradient);
   Vec total = all(0);

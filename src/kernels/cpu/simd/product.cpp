@@ -4,7 +4,7 @@
 // hundred tokens, so waiting for it is the cost to hide. A block of the narrower operand stays in the level-2 cache.
 // The other streams past it, one panel at a time, and the tiles fetch the next panel and their own output as they work.
 
-#include "kernels/ops/product.hpp"
+#include "kernels/cpu/simd/product.hpp"
 #include "kernels/cpu/simd/panels.hpp"
 #include "kernels/cpu/simd/tile.hpp"
 
@@ -225,20 +225,6 @@ MatmulArgs part_of(MatmulArgs args, Range rows, Range columns) {
   return args;
 }
 
-void multiply_in_place(MatmulArgs args, float* scratch) {
-  const bool has_depth = args.a.rows > 0 && args.a.columns > 0;
-  if (args.bias || !has_depth) {
-    const Row bias = row_of(args.bias, 0);
-    for (Index row = 0; row < args.out.rows; ++row) {
-      const Row out = row_of(args.out, row);
-      for_spans({0, args.out.columns},
-                [&](Span at) { out.set(at, (bias ? bias[at] : all(0)) + (args.accumulate ? out[at] : all(0))); });
-    }
-    args.accumulate = true;
-  }
-  if (has_depth) Product(args, scratch).run();
-}
-
 bool rounds_once_in_place(const MatmulArgs& args) {
   if (args.out.dtype == DType::f32 || depth_of(args) == 0) return true;
   const bool starts_exact = !args.bias || (!args.accumulate && args.bias.dtype == args.out.dtype);
@@ -276,6 +262,22 @@ int row_parts_for(const Matrix& out, int parts) {
 }
 
 }  // namespace
+
+Index product_scratch_floats() { return Product::scratch_floats; }
+
+void multiply_in_place(MatmulArgs args, float* scratch) {
+  const bool has_depth = args.a.rows > 0 && args.a.columns > 0;
+  if (args.bias || !has_depth) {
+    const Row bias = row_of(args.bias, 0);
+    for (Index row = 0; row < args.out.rows; ++row) {
+      const Row out = row_of(args.out, row);
+      for_spans({0, args.out.columns},
+                [&](Span at) { out.set(at, (bias ? bias[at] : all(0)) + (args.accumulate ? out[at] : all(0))); });
+    }
+    args.accumulate = true;
+  }
+  if (has_depth) Product(args, scratch).run();
+}
 
 template <>
 void run(Workers& workers, const MatmulArgs& args) {

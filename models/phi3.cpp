@@ -1,0 +1,67 @@
+// Phi-3 and Phi-4: Llama with q, k and v in one weight and gate and up in another, partial rotary, and longrope.
+
+#include <nlohmann/json.hpp>
+
+#include "models/decoder.hpp"
+
+namespace zt {
+namespace {
+
+Value phi_block(const Decoder& decoder, float residual_dropout, const Scope& block, Value x, const Layer& layer) {
+  const std::int64_t queries = decoder.heads * layer.head_dim;
+  const std::int64_t keys = layer.kv_heads * layer.head_dim;
+  const Value fused =
+      linear(block / "self_attn.qkv_proj", decoder.norm(block / "input_layernorm", x), queries + (2 * keys));
+  const std::vector<Value> qkv = split(fused, {queries, keys, keys});
+  x = x + dropout(linear(block / "self_attn.o_proj", decoder.attend(qkv[0], qkv[1], qkv[2], layer), x.columns),
+                  residual_dropout);
+  const Value wide = linear(block / "mlp.gate_up_proj", decoder.norm(block / "post_attention_layernorm", x),
+                            2 * layer.intermediate_size);
+  const std::vector<Value> halves = split(wide, {layer.intermediate_size, layer.intermediate_size});
+  return x + dropout(linear(block / "mlp.down_proj", activate(decoder.activation, halves[0]) * halves[1], x.columns),
+                     residual_dropout);
+}
+
+/// Transformers 4 takes a table of exactly three keys, with the context beside it.
+void record_for_transformers_4(Settings& settings, std::int64_t context) {
+  settings.record("original_max_position_embeddings", std::to_string(context));
+  if (!settings.has("rope_scaling")) return settings.disinherit("rope_parameters.original_max_position_embeddings");
+  Json table = Json::parse(settings.value_of("rope_scaling"));
+  table["type"] = table["rope_type"];
+  for (const char* key : {"rope_type", "original_max_position_embeddings", "partial_rotary_factor"}) table.erase(key);
+  settings.record("rope_scaling", table.dump());
+}
+
+std::optional<Model> build(Settings& settings) {
+  for (const char* key :
+       {"rope_scaling.type", "rope_scaling.rope_type", "rope_parameters.type", "rope_parameters.rope_type"}) {
+    // The first releases had other names for it.
+    if (settings.value_of(key) == R"("su")" || settings.value_of(key) == R"("yarn")")
+      settings.record(key, R"("longrope")");
+  }
+  const std::string context_key = "rope_parameters.original_max_position_embeddings";
+  if (!settings.has(context_key) && !settings.has("rope_scaling.original_max_position_embeddings"))
+    settings.assume("original_max_position_embeddings", "4096");
+  Decoder decoder = read_decoder(settings, {.vocab_size = 32064,
+                                            .hidden_size = 3072,
+                                            .intermediate_size = 8192,
+                                            .max_positions = 4096,
+                                            .eps = 1e-5,
+                                            .bos_id = 1,
+                                            .eos_id = 32000,
+                                            .pad_id = 32000,
+                                            .rotary = RotaryDefaults{.share = 1}});
+  settings.choice("rope_parameters.rope_type", "default", {"default", "longrope"});
+  record_for_transformers_4(settings, settings.size(context_key, 4096));
+  const std::int64_t window = settings.optional_size("sliding_window").value_or(0);
+  for (Layer& layer : decoder.layers) layer.window = window;
+  settings.pass_on({"embd_pdrop"});  // Transformers does not apply it.
+  return build_decoder(settings, decoder,
+                       {std::bind_front(phi_block, std::cref(decoder), settings.probability("resid_pdrop", 0))});
+}
+
+}  // namespace
+
+const Family phi3{.type = "phi3", .architecture = "Phi3ForCausalLM", .build = build, .lora_target = "qkv_proj"};
+
+}  // namespace zt

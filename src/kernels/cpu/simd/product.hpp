@@ -1,0 +1,15 @@
+#pragma once
+
+#include "kernels/cpu/simd/simd.hpp"
+#include "kernels/ops/product.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace zt::ZT_SIMD {
+
+/// The room that a product needs for its packed operands.
+Index product_scratch_floats();
+/// A product on this thread. An output that is not fp32 is rounded after each pass in depth.
+void multiply_in_place(MatmulArgs args, float* scratch);
+
+}  // namespace zt::ZT_SIMD
+HWY_AFTER_NAMESPACE();
