@@ -46,6 +46,14 @@ Value Decoder::norm(const Scope& module, Value x, std::int64_t width) const {
   return zt::norm(module, x, {.eps = eps, .width = width > 0 ? width : x.columns, .offset = norm_offset});
 }
 
+Value Decoder::into_heads(const Scope& module, Value x, std::int64_t count, const Layer& layer) const {
+  return linear(module, x, count * layer.head_dim, {.bias = qkv_bias, .cut = CutBy::output});
+}
+
+Value Decoder::out_of_heads(const Scope& module, Value attended) const {
+  return linear(module, attended, hidden_size, {.bias = output_bias, .cut = CutBy::input});
+}
+
 Value Decoder::attend(Value query, Value key, Value value, const Layer& layer) const {
   if (layer.query_rotation) query = rotary(query, layer.query_rotation, layer.head_dim);
   if (layer.key_rotation) key = rotary(key, layer.key_rotation, layer.head_dim);
@@ -54,21 +62,22 @@ Value Decoder::attend(Value query, Value key, Value value, const Layer& layer) c
 }
 
 Value Decoder::self_attention(const Scope& module, Value x, const Layer& layer) const {
-  Value query = linear(module / "q_proj", x, heads * layer.head_dim, {.bias = qkv_bias});
-  Value key = linear(module / "k_proj", x, layer.kv_heads * layer.head_dim, {.bias = qkv_bias});
-  const Value value = linear(module / "v_proj", x, key.columns, {.bias = qkv_bias});
+  Value query = into_heads(module / "q_proj", x, heads, layer);
+  Value key = into_heads(module / "k_proj", x, layer.kv_heads, layer);
+  const Value value = into_heads(module / "v_proj", x, layer.kv_heads, layer);
   if (qk_norm) {
     query = norm(module / "q_norm", query, layer.head_dim);
     key = norm(module / "k_norm", key, layer.head_dim);
   }
-  return linear(module / "o_proj", attend(query, key, value, layer), x.columns, {.bias = output_bias});
+  return out_of_heads(module / "o_proj", attend(query, key, value, layer));
 }
 
 Value Decoder::gated_mlp(const Scope& module, Value x, const Layer& layer) const {
-  const LinearOptions options{.bias = mlp_bias};
+  const LinearOptions options{.bias = mlp_bias, .cut = CutBy::output};
   const Value gate = linear(module / "gate_proj", x, layer.intermediate_size, options);
   const Value up = linear(module / "up_proj", x, layer.intermediate_size, options);
-  return linear(module / "down_proj", activate(activation, gate) * up, x.columns, options);
+  return linear(module / "down_proj", activate(activation, gate) * up, x.columns,
+                {.bias = mlp_bias, .cut = CutBy::input});
 }
 
 Value Decoder::add_mlp(const Scope& block, Value x, const Layer& layer) const {
@@ -174,7 +183,9 @@ std::optional<Model> build_decoder(const Settings& settings, const Decoder& deco
   }
   // Scaling what the logits are made from is the same as scaling them, and far less work.
   const Value x = decoder.norm(root / "norm", builder.begin_unit("head")) * decoder.logit_scale;
-  cross_entropy(linear(decoder.tied ? table : builder.scope("lm_head"), x, decoder.vocab_size), decoder.logit_cap);
+  cross_entropy(
+      linear(decoder.tied ? table : builder.scope("lm_head"), x, decoder.vocab_size, {.cut = CutBy::vocabulary}),
+      decoder.logit_cap);
 
   Model model = std::move(builder).finish();
   model.rotations = decoder.rotations;

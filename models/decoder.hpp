@@ -74,6 +74,8 @@ struct Decoder {
 
   /// Over runs of `width` columns; 0 is the whole row.
   [[nodiscard]] Value norm(const Scope& module, Value x, std::int64_t width = 0) const;
+  [[nodiscard]] Value into_heads(const Scope& module, Value x, std::int64_t count, const Layer& layer) const;
+  [[nodiscard]] Value out_of_heads(const Scope& module, Value attended) const;
   /// Rotary and attention.
   [[nodiscard]] Value attend(Value query, Value key, Value value, const Layer& layer) const;
   [[nodiscard]] Value self_attention(const Scope& module, Value x, const Layer& layer) const;

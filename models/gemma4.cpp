@@ -106,10 +106,10 @@ class Gemma4 {
       key = builder.receive(shared.first);
       value = builder.receive(shared.second);
     } else {
-      const LinearOptions options{.bias = decoder_.qkv_bias};
-      const Value raw = linear(module / "k_proj", x, layer.kv_heads * layer.head_dim, options);
-      value = plain_rms_norm(values_are_keys_ && !slides ? raw : linear(module / "v_proj", x, raw.columns, options),
-                             decoder_.eps, layer.head_dim);
+      const Value raw = decoder_.into_heads(module / "k_proj", x, layer.kv_heads, layer);
+      value = plain_rms_norm(
+          values_are_keys_ && !slides ? raw : decoder_.into_heads(module / "v_proj", x, layer.kv_heads, layer),
+          decoder_.eps, layer.head_dim);
       key = rotary(decoder_.norm(module / "k_norm", raw, layer.head_dim), layer.query_rotation, layer.head_dim);
     }
     const std::int64_t next = std::find(sliding_.begin() + layer.index + 1, sliding_.end(), slides) - sliding_.begin();
@@ -120,11 +120,10 @@ class Gemma4 {
   Value block(const Scope& scope, Value x, const Layer& layer) {
     const Scope module = scope / "self_attn";
     x = sandwich_block(decoder_, scope, x, layer, [&](Value normed) {
-      const Value raw = linear(module / "q_proj", normed, decoder_.heads * layer.head_dim, {.bias = decoder_.qkv_bias});
+      const Value raw = decoder_.into_heads(module / "q_proj", normed, decoder_.heads, layer);
       const Value query = decoder_.norm(module / "q_norm", raw, layer.head_dim);
       const auto [key, value] = keys_and_values(module, normed, layer);
-      return linear(module / "o_proj", decoder_.attend(query, key, value, layer), normed.columns,
-                    {.bias = decoder_.output_bias});
+      return decoder_.out_of_heads(module / "o_proj", decoder_.attend(query, key, value, layer));
     });
     if (input_width_ > 0) {
       const Value gate = activate(decoder_.activation, linear(scope / "per_layer_input_gate", x, input_width_));

@@ -25,11 +25,13 @@ struct Gpt2 {
   bool tied = true;
 };
 
-constexpr LinearOptions conv1d{.bias = true, .transposed = true};
+LinearOptions conv1d(CutBy cut, std::vector<std::int64_t> sections = {}) {
+  return {.bias = true, .transposed = true, .cut = cut, .sections = std::move(sections)};
+}
 
 /// A branch's last layer starts smaller, so that the residual stream does not grow with depth.
 Value project_back(const Scope& module, Value x, const Gpt2& gpt) {
-  LinearOptions options = conv1d;
+  LinearOptions options = conv1d(CutBy::input);
   options.deviation = gpt.deviation / std::sqrt(static_cast<float>(2 * gpt.layers));
   return dropout(linear(module / "c_proj", x, gpt.width, options), gpt.residual_dropout);
 }
@@ -38,12 +40,15 @@ Value self_attention(const Scope& module, Value x, const Gpt2& gpt, std::int64_t
   AttentionOptions options{.head_dim = gpt.width / gpt.heads, .dropout = gpt.attention_dropout};
   if (gpt.scales_by_width) options.scale /= std::sqrt(static_cast<float>(options.head_dim));
   if (gpt.scales_by_depth) options.scale /= static_cast<float>(layer + 1);
-  const std::vector<Value> qkv = split(linear(module / "c_attn", x, 3 * gpt.width, conv1d), std::vector(3, gpt.width));
+  const std::vector widths(3, gpt.width);
+  const std::vector<Value> qkv =
+      split(linear(module / "c_attn", x, 3 * gpt.width, conv1d(CutBy::output, widths)), widths);
   return project_back(module, attention(qkv[0], qkv[1], qkv[2], options), gpt);
 }
 
 Value mlp(const Scope& module, Value x, const Gpt2& gpt) {
-  return project_back(module, activate(gpt.activation, linear(module / "c_fc", x, gpt.inner_width, conv1d)), gpt);
+  return project_back(
+      module, activate(gpt.activation, linear(module / "c_fc", x, gpt.inner_width, conv1d(CutBy::output))), gpt);
 }
 
 Value gpt2_block(const Scope& block, Value x, const Gpt2& gpt, std::int64_t layer) {
@@ -104,7 +109,8 @@ std::optional<Model> build(Settings& settings) {
     builder.end_unit(gpt2_block(root / "h" / layer, x, gpt, layer));
   }
   const Value x = layer_norm(root / "ln_f", builder.begin_unit("head"), gpt.eps);
-  cross_entropy(linear(gpt.tied ? root / "wte" : builder.scope("lm_head"), x, gpt.vocab_size));
+  cross_entropy(
+      linear(gpt.tied ? root / "wte" : builder.scope("lm_head"), x, gpt.vocab_size, {.cut = CutBy::vocabulary}));
 
   Model model = std::move(builder).finish();
   model.longest_sequence = model.trained_length = gpt.positions;

@@ -234,7 +234,8 @@ CompileOptions compile_options(const Config& config, const std::optional<GpuTarg
                          .gradient_dtype = config.precision.main_grad ? DType::f32 : config.precision.dtype,
                          .eager = config.compile == CompileMode::off,
                          .gpu = gpu,
-                         .examples_per_row = examples_per_row};
+                         .examples_per_row = examples_per_row,
+                         .ranks = config.parallel};
   if (config.activation_checkpointing != CheckpointingMode::none) {
     const bool selective = config.activation_checkpointing == CheckpointingMode::selective && !options.eager;
     options.recomputation = selective ? Recomputation::selective : Recomputation::full;

@@ -22,7 +22,7 @@ std::optional<Model> build_model(const Config& config, const std::filesystem::pa
                                  const TokenIds& token_ids = {});
 
 /// Sets inline keys that make `model` tiny. If `longest_window` is not 0, it becomes the size of its sliding window.
-void shrink_model(const Model& model, std::int64_t longest_window, ModelConfig& config);
+void shrink_model(const Model& model, std::int64_t longest_window, RowRanks ranks, ModelConfig& config);
 
 /// Whether the blocks' linear layers of the model that a config.json describes have weights of [in, out].
 bool stores_transposed(std::string_view config_json);

@@ -10,13 +10,12 @@ namespace {
 Value olmo_block(const Decoder& decoder, const Scope& block, Value x, const Layer& layer) {
   const Scope module = block / "self_attn";
   const auto project = [&](const char* name, std::int64_t heads) {
-    return linear(module / name, x, heads * layer.head_dim, {.bias = decoder.qkv_bias});
+    return decoder.into_heads(module / name, x, heads, layer);
   };
   const Value query = decoder.norm(module / "q_norm", project("q_proj", decoder.heads));
   const Value key = decoder.norm(module / "k_norm", project("k_proj", layer.kv_heads));
   const Value attended = decoder.attend(query, key, project("v_proj", layer.kv_heads), layer);
-  x = x + decoder.norm(block / "post_attention_layernorm",
-                       linear(module / "o_proj", attended, x.columns, {.bias = decoder.qkv_bias}));
+  x = x + decoder.norm(block / "post_attention_layernorm", decoder.out_of_heads(module / "o_proj", attended));
   return x + decoder.norm(block / "post_feedforward_layernorm", decoder.gated_mlp(block / "mlp", x, layer));
 }
 
@@ -27,7 +26,7 @@ std::optional<Model> build(Settings& settings) {
                                             .eps = 1e-5,
                                             .eos_id = 50279,
                                             .pad_id = 1});
-  decoder.qkv_bias = settings.flag("attention_bias", false);
+  decoder.qkv_bias = decoder.output_bias = settings.flag("attention_bias", false);
   const std::int64_t window = settings.optional_size("sliding_window", 4096).value_or(0);
   const std::vector<bool> sliding = read_layer_types(settings, decoder, "sliding_attention", {},
                                                      [](std::int64_t layer) { return (layer + 1) % 4 != 0; });

@@ -1,24 +1,30 @@
 // Phi-3 and Phi-4: Llama with q, k and v in one weight and gate and up in another, partial rotary, and longrope.
 
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "models/decoder.hpp"
 
 namespace zt {
 namespace {
 
+/// One weight for several outputs.
+std::vector<Value> fused_linear(const Scope& module, Value x, const std::vector<std::int64_t>& widths) {
+  return split(linear(module, x, std::reduce(widths.begin(), widths.end()), {.cut = CutBy::output, .sections = widths}),
+               widths);
+}
+
 Value phi_block(const Decoder& decoder, float residual_dropout, const Scope& block, Value x, const Layer& layer) {
-  const std::int64_t queries = decoder.heads * layer.head_dim;
   const std::int64_t keys = layer.kv_heads * layer.head_dim;
-  const Value fused =
-      linear(block / "self_attn.qkv_proj", decoder.norm(block / "input_layernorm", x), queries + (2 * keys));
-  const std::vector<Value> qkv = split(fused, {queries, keys, keys});
-  x = x + dropout(linear(block / "self_attn.o_proj", decoder.attend(qkv[0], qkv[1], qkv[2], layer), x.columns),
+  const std::vector<Value> qkv = fused_linear(block / "self_attn.qkv_proj", decoder.norm(block / "input_layernorm", x),
+                                              {decoder.heads * layer.head_dim, keys, keys});
+  x = x + dropout(decoder.out_of_heads(block / "self_attn.o_proj", decoder.attend(qkv[0], qkv[1], qkv[2], layer)),
                   residual_dropout);
-  const Value wide = linear(block / "mlp.gate_up_proj", decoder.norm(block / "post_attention_layernorm", x),
-                            2 * layer.intermediate_size);
-  const std::vector<Value> halves = split(wide, {layer.intermediate_size, layer.intermediate_size});
-  return x + dropout(linear(block / "mlp.down_proj", activate(decoder.activation, halves[0]) * halves[1], x.columns),
+  const std::vector<Value> halves =
+      fused_linear(block / "mlp.gate_up_proj", decoder.norm(block / "post_attention_layernorm", x),
+                   {layer.intermediate_size, layer.intermediate_size});
+  return x + dropout(linear(block / "mlp.down_proj", activate(decoder.activation, halves[0]) * halves[1], x.columns,
+                            {.cut = CutBy::input}),
                      residual_dropout);
 }
 

@@ -18,11 +18,14 @@ struct DeltaNet {
 Value gated_delta_net(const Scope& module, Value x, const DeltaNet& net, float eps) {
   const std::int64_t keys = net.key_heads * net.key_dim;
   const std::int64_t values = net.value_heads * net.value_dim;
-  const Value mixed =
-      causal_convolution(module / "conv1d", linear(module / "in_proj_qkv", x, (2 * keys) + values), net.taps);
-  const Value gate = linear(module / "in_proj_z", x, values);
-  const Value strength = activate(Activation::sigmoid, linear(module / "in_proj_b", x, net.value_heads));
-  const Value decay = log_decay(module, linear(module / "in_proj_a", x, net.value_heads));
+  const Value mixed = causal_convolution(
+      module / "conv1d",
+      linear(module / "in_proj_qkv", x, (2 * keys) + values, {.cut = CutBy::output, .sections = {keys, keys, values}}),
+      net.taps);
+  const Value gate = linear(module / "in_proj_z", x, values, {.cut = CutBy::output});
+  const Value strength =
+      activate(Activation::sigmoid, linear(module / "in_proj_b", x, net.value_heads, {.cut = CutBy::output}));
+  const Value decay = log_decay(module, linear(module / "in_proj_a", x, net.value_heads, {.cut = CutBy::output}));
   const std::vector<Value> qkv = split(activate(Activation::silu, mixed), {keys, keys, values});
   // A key gets the length 1, and a query 1 / sqrt(key_dim).
   const float share = 1 / static_cast<float>(net.key_dim);
@@ -30,19 +33,18 @@ Value gated_delta_net(const Scope& module, Value x, const DeltaNet& net, float e
   const Value key = plain_rms_norm(qkv[1], 1e-6F * share, net.key_dim, std::sqrt(share));
   const Value read =
       rms_norm(module / "norm", delta_rule(query, key, qkv[2], decay, strength, net.key_dim), eps, net.value_dim);
-  return linear(module / "out_proj", activate(Activation::silu, gate) * read, x.columns);
+  return linear(module / "out_proj", activate(Activation::silu, gate) * read, x.columns, {.cut = CutBy::input});
 }
 
 Value gated_attention(const Scope& module, Value x, const Decoder& decoder, const Layer& layer) {
   const auto project = [&](const char* name, std::int64_t heads) {
-    return linear(module / name, x, heads * layer.head_dim, {.bias = decoder.qkv_bias});
+    return decoder.into_heads(module / name, x, heads, layer);
   };
   const auto [raw_query, gate] = unzip(project("q_proj", 2 * decoder.heads), layer.head_dim);
   const Value query = decoder.norm(module / "q_norm", raw_query, layer.head_dim);
   const Value key = decoder.norm(module / "k_norm", project("k_proj", layer.kv_heads), layer.head_dim);
   const Value attended = decoder.attend(query, key, project("v_proj", layer.kv_heads), layer);
-  return linear(module / "o_proj", activate(Activation::sigmoid, gate) * attended, x.columns,
-                {.bias = decoder.qkv_bias});
+  return decoder.out_of_heads(module / "o_proj", activate(Activation::sigmoid, gate) * attended);
 }
 
 std::optional<Model> build(Settings& settings) {
@@ -56,7 +58,7 @@ std::optional<Model> build(Settings& settings) {
                                             .kv_heads = 4,
                                             .head_dim = 256,
                                             .rotary = RotaryDefaults{.share = 0.25}});
-  decoder.qkv_bias = settings.flag("attention_bias", false);
+  decoder.qkv_bias = decoder.output_bias = settings.flag("attention_bias", false);
   decoder.norm_offset = 1;
   constexpr std::int64_t most = 2048;
   const DeltaNet net{

@@ -2,14 +2,17 @@
 // frozen and adapted weights are given by layer, and the size of its heads, which decides attention's route.
 
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "models/models.hpp"
 #include "support/json.hpp"
 
 namespace zt {
 
-void shrink_model(const Model& model, std::int64_t longest_window, ModelConfig& config) {
-  constexpr std::int64_t heads = 2;
+void shrink_model(const Model& model, std::int64_t longest_window, RowRanks ranks, ModelConfig& config) {
+  const std::int64_t least = ranks.size();
+  std::int64_t heads = std::max<std::int64_t>(least, 2);
+  const std::int64_t width = round_up(176, ranks.tensor);
   const Json whole = parse_json(model.config_json, "config.json");
   const Json real = whole.value("text_config", whole);
   const auto set = [&](const char* key, const Json& value) {
@@ -26,20 +29,25 @@ void shrink_model(const Model& model, std::int64_t longest_window, ModelConfig& 
   if (real.contains("n_embd")) {
     set("n_embd", size("n_embd") / size("n_head") * heads);
     set("n_head", heads);
-    set("n_inner", 176);
+    set("n_inner", width);
     return;
   }
   set("hidden_size", 64);
-  set("intermediate_size", 176);
+  set("intermediate_size", width);
   set("head_dim", size("head_dim"));
+  std::int64_t kv_heads = heads;
+  if (size("num_key_value_heads") < size("num_attention_heads")) {
+    kv_heads = std::gcd(size("num_key_value_heads"), least);
+    heads = std::max(least, 2 * kv_heads);
+  }
   set("num_attention_heads", heads);
-  set("num_key_value_heads", size("num_key_value_heads") < size("num_attention_heads") ? 1 : heads);
+  set("num_key_value_heads", kv_heads);
   set("num_global_key_value_heads", 1);
   set("vocab_size_per_layer_input", 520);
   set("hidden_size_per_layer_input", real.value("hidden_size_per_layer_input", 0) > 0 ? 8 : 0);
   set("linear_num_key_heads",
-      real.value("linear_num_key_heads", 0) < real.value("linear_num_value_heads", 0) ? 1 : heads);
-  set("linear_num_value_heads", heads);
+      real.value("linear_num_key_heads", 0) < real.value("linear_num_value_heads", 0) ? least : 2 * least);
+  set("linear_num_value_heads", 2 * least);
   if (longest_window > 0) set("sliding_window", longest_window);
 }
 

@@ -71,9 +71,9 @@ void add_lower_stage_notice(const Job& job, DryRunFacts& facts) {
 
 /// Says what keeping each copy of the state within a node would save between the nodes, unless it does not fit.
 void add_shard_size_notice(const Job& job, DryRunFacts& facts) {
-  const int per_node = job.config.launch.nproc_per_node;
+  const int per_node = job.config.launch.nproc_per_node / job.config.parallel.size();
   const int shards = job.plan.mesh.size({Axis::shard});
-  if (job.config.is_set("zero.shard_size") || per_node == 1 || shards <= per_node || shards % per_node != 0) return;
+  if (job.config.is_set("zero.shard_size") || per_node <= 1 || shards <= per_node || shards % per_node != 0) return;
   Config hybrid = job.config;
   hybrid.zero.shard_size = per_node;
   const Prediction other = predict_variant(job, hybrid);
@@ -91,7 +91,7 @@ void add_bucket_notice(const Job& job, DryRunFacts& facts) {
   if (!advice) return;
   facts.notices.push_back(fmt::format(
       "a step takes {} collectives, each small for {} ranks; zero.reduce_bucket_size = {} takes {}, and peaks at {}",
-      most_collectives(facts.prediction), job.plan.mesh.data_ranks(), advice->size,
+      most_collectives(facts.prediction), job.plan.mesh.data_ranks() * job.config.parallel.context, advice->size,
       most_collectives(advice->prediction), format_bytes(largest_device_need(advice->prediction))));
 }
 
@@ -163,7 +163,8 @@ std::optional<BucketAdvice> advise_bucket_size(const Job& job, const Config& con
   constexpr std::int64_t largest_bucket = 500'000'000;
   Config larger = config;
   const std::int64_t replicas =
-      config.zero.shard_size > 0 ? config.zero.shard_size : job.plan.mesh.world_size() / config.pipeline.stages;
+      std::int64_t{config.parallel.context} *
+      (config.zero.shard_size > 0 ? config.zero.shard_size : job.plan.mesh.world_size() / config.ranks_per_replica());
   std::int64_t& size = larger.zero.reduce_bucket_size;
   size = std::min(replicas * slice_elements, largest_bucket);
   if (size < 2 * config.zero.reduce_bucket_size || count_parameters(job.model.parameters).all < slice_elements) {

@@ -92,16 +92,28 @@ def save(ours: Zerotrain, _rounds: int) -> None:
 
 
 def dry_run(ours: Zerotrain, _rounds: int) -> None:
-    command = [str(ours.binary), "--config", str(ROOT / "configs/llama3-70b.toml"), "--dry-run", "--json"]
-    started = time.monotonic()
-    with tempfile.TemporaryFile() as report:
-        process = subprocess.Popen([*command, "--nnodes", "128", "--nproc-per-node", "8"], stdout=report)
-        usage = os.wait4(process.pid, 0)[2]
-        seconds, peak = time.monotonic() - started, usage.ru_maxrss * 1024 / MIB
-        report.seek(0)
-        ranks = json.load(report)["world_size"]
-    met = verdict(seconds < 5 and peak < 1024)
-    print(f"Llama-3 70B on {ranks} ranks, verified dry-run: {seconds:.1f} s, {peak:.0f} MiB (5 s and 1 GiB: {met})")
+    widest = ["model.hidden_size=16384", "model.intermediate_size=53248", "model.num_hidden_layers=126"]
+    widest += [
+        "model.num_attention_heads=128",
+        "pipeline.stages=16",
+        "pipeline.chunks=2",
+        "batch.accumulation_steps=32",
+    ]
+    for name, nodes, sets in (("70B", 128, []), ("405B", 2048, widest)):
+        command = [str(ours.binary), "--config", str(ROOT / "configs/llama3-70b.toml"), "--dry-run", "--json"]
+        started = time.monotonic()
+        with tempfile.TemporaryFile() as report:
+            process = subprocess.Popen(
+                [*command, "--nnodes", str(nodes), *(f"--set={key}" for key in sets)], stdout=report
+            )
+            usage = os.wait4(process.pid, 0)[2]
+            seconds, peak = time.monotonic() - started, usage.ru_maxrss * 1024 / MIB
+            report.seek(0)
+            ranks = json.load(report)["world_size"]
+        met = verdict(seconds < 5 and peak < 1024)
+        print(
+            f"Llama 3 {name} on {ranks} ranks, verified dry-run: {seconds:.1f} s, {peak:.0f} MiB (5 s and 1 GiB: {met})"
+        )
 
 
 def clocks() -> tuple[float, float]:

@@ -12,8 +12,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.tensor.parallel as tp
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.tensor import Replicate, Shard
 from transformers import AutoConfig, AutoModelForCausalLM
 from workloads import Workload
 
@@ -80,6 +83,43 @@ def fsdp2(rank: Rank) -> Step:
     for block in model.model.layers:
         fully_shard(block, mp_policy=policy)
     return accumulating(rank, fully_shard(model, mp_policy=policy), nullcontext)
+
+
+def torch_tensor(rank: Rank) -> Step:
+    """PyTorch's own, as torchtitan lays it out: with sequence parallelism, and the loss on cut logits."""
+    model, mesh = rank.model(), init_device_mesh(rank.device.type, (dist.get_world_size(),))
+    by_token, whole = Shard(1), Replicate()
+    plan = {
+        "model.embed_tokens": tp.RowwiseParallel(input_layouts=whole, output_layouts=by_token),
+        "model.layers.*.*layernorm": tp.SequenceParallel(),
+        "model.layers.*.self_attn": tp.PrepareModuleInput(
+            input_kwarg_layouts={"hidden_states": by_token}, desired_input_kwarg_layouts={"hidden_states": whole}
+        ),
+        "model.layers.*.mlp": tp.PrepareModuleInput(input_layouts=by_token, desired_input_layouts=whole),
+        **{f"model.layers.*.*.{name}_proj": tp.ColwiseParallel() for name in ("[qkv]", "gate", "up")},
+        **{f"model.layers.*.*.{name}_proj": tp.RowwiseParallel(output_layouts=by_token) for name in ("o", "down")},
+        "model.norm": tp.SequenceParallel(),
+        "lm_head": tp.ColwiseParallel(input_layouts=by_token, use_local_output=False),
+    }
+    tp.parallelize_module(model, mesh, plan)
+    model.lm_head.weight = model.model.embed_tokens.weight
+    optimizer = adamw(model.parameters())
+    positions = torch.arange(rank.workload.sequence, device=rank.device)[None]
+    rotation = model.model.rotary_emb(torch.zeros(1, device=rank.device), positions)
+
+    def step() -> None:
+        for _ in range(rank.workload.accumulation):
+            rows = rank.rows(rank.workload.micro)
+            hidden = model.model.embed_tokens(rows)
+            for block in model.model.layers:
+                hidden = block(hidden, position_embeddings=rotation)
+            with tp.loss_parallel():
+                (pipeline_loss(model.lm_head(model.model.norm(hidden)), rows) / rank.workload.accumulation).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
 
 
 def start_deepspeed(rank: Rank, model: Any, stage: int) -> Any:
@@ -209,4 +249,5 @@ PEERS: dict[str, Callable[[Rank], Step]] = {
     "deepspeed-3": deepspeed_zero(3),
     "deepspeed-pipeline": deepspeed_pipeline,
     "torch-pipeline": torch_pipeline,
+    "torch-tensor": torch_tensor,
 }

@@ -24,6 +24,7 @@ LLAMA_TARGETS = [
     ("zerotrain-3", "deepspeed-3|fsdp2", 1.7),
     ("zerotrain-3", "ddp", 1.0),
     ("zerotrain-pipeline", "deepspeed-pipeline|torch-pipeline", 1.4),
+    ("zerotrain-tensor", "torch-tensor", 1.5),
     ("zerotrain-bf16", r"(ddp|fsdp2|deepspeed-1)-bf16", 1.0),
 ]
 SPEED_TARGETS = {
@@ -91,7 +92,7 @@ class Peers:
             "workload": asdict(workload),
             "device": self.device,
             "ranks": ranks,
-            "replicas": 1 if "pipeline" in peer else ranks,
+            "replicas": 1 if peer.endswith(("pipeline", "tensor")) else ranks,
             "compiled": "compile" in options,
             "shared_memory": "shm" in options,
         }
@@ -138,6 +139,9 @@ def contestants(workload: Workload, ranks: int, ours: Zerotrain, peers: Peers) -
     if ranks == 2 and workload.model_type == "llama":
         pipeline: dict[str, object] = {"pipeline.stages": 2, "pipeline.schedule": "zero_bubble"}
         add("zerotrain-pipeline", piped, pipeline, ["deepspeed-pipeline", "torch-pipeline"])
+        if workload.heads % ranks == 0:
+            add("zerotrain-tensor", workload, {"parallel.tensor": ranks}, ["torch-tensor"])
+            add("zerotrain-context", workload, {"parallel.context": ranks}, [])
     return found
 
 

@@ -146,16 +146,28 @@ bool Checkpoint::holds(const std::string& name, StateKind kind) const {
 
 void Checkpoint::read(const std::string& name, StateKind kind, Range elements, Elements into) const {
   expect(holds(name, kind), "only what a checkpoint holds is read from it");
-  const std::span<const StoredPiece> pieces = find(name)->of(kind);
-  expect(elements.begin >= 0 && elements.end <= pieces.back().elements.end && into.count == elements.size(),
+  const SavedTensor& tensor = *find(name);
+  expect(elements.begin >= 0 && elements.end <= count_elements(tensor.shape) && into.count == elements.size(),
          "a range of a tensor is read into room of its size");
-  auto piece = std::ranges::partition_point(
-      pieces, [&](const StoredPiece& earlier) { return earlier.elements.end <= elements.begin; });
-  for (; piece != pieces.end() && piece->elements.begin < elements.end; ++piece) {
-    const Range part = overlap(piece->elements, elements);
-    const std::int64_t offset = piece->offset + ((part.begin - piece->elements.begin) * size_of(piece->dtype));
-    const File file(folder_ / manifest_.shards[piece->shard].file, File::Mode::read);
-    read_elements(file, offset, piece->dtype, into.slice(part.shifted(-elements.begin)));
+  std::vector<std::byte> together;
+  for (const StoredPiece& piece : tensor.of(kind)) {
+    const Window& window = piece.window;
+    const Range places =
+        overlap(piece.elements, {window.count_before(elements.begin), window.count_before(elements.end)});
+    if (places.empty()) continue;
+    const std::int64_t offset = piece.offset + ((places.begin - piece.elements.begin) * size_of(piece.dtype));
+    const File file(folder_ / manifest_.shards[piece.shard].file, File::Mode::read);
+    if (window.is_whole()) {
+      read_elements(file, offset, piece.dtype, into.slice(places.shifted(-elements.begin)));
+      continue;
+    }
+    together.resize(places.size() * size_of(into.dtype));
+    const Elements read{together.data(), into.dtype, places.size()};
+    read_elements(file, offset, piece.dtype, read);
+    window.for_each_run(places, [&](Range indices, Range run) {
+      convert_on_host(read.slice(run.shifted(-places.begin)).data, read.dtype,
+                      into.slice(indices.shifted(-elements.begin)));
+    });
   }
 }
 

@@ -64,6 +64,9 @@ OrderedJson json_of(const SavedTensor& tensor) {
     for (const StoredPiece& piece : pieces) {
       json[kind].push_back(OrderedJson::array(
           {piece.elements.begin, piece.elements.end, stored_name_of(piece.dtype), piece.shard, piece.offset}));
+      if (piece.window.is_whole()) continue;
+      OrderedJson& window = json[kind].back().emplace_back(OrderedJson::array({piece.window.period}));
+      for (const Range& run : piece.window.runs) window.insert(window.end(), {run.begin, run.end});
     }
   }
   return json;
@@ -144,10 +147,23 @@ RunDescription parse_run(const Reader& read, const Json& json) {
   return run;
 }
 
+Window parse_window(const Reader& read, const Json& json) {
+  const std::vector<std::int64_t> numbers = read.required(json_counts(&json), "window");
+  if (numbers.size() < 3 || numbers.size() % 2 == 0) read.refuse("a window is not [period, begin, end, ...]");
+  Window window{numbers.front()};
+  for (std::size_t at = 1; at < numbers.size(); at += 2) window.runs.push_back({numbers[at], numbers[at + 1]});
+  return window;
+}
+
 StoredPiece parse_piece(const Reader& read, const Json& piece) {
-  if (!piece.is_array() || piece.size() != 5) read.refuse("a piece is not [begin, end, dtype, shard, offset]");
+  if (!piece.is_array() || piece.size() < 5 || piece.size() > 6)
+    read.refuse("a piece is not [begin, end, dtype, shard, offset], with or without a window");
   const auto count = [&](std::size_t index) { return read.required(json_count(&piece[index]), "piece"); };
-  return {{count(0), count(1)}, read.dtype(&piece[2]), count(3), count(4)};
+  return {{count(0), count(1)},
+          read.dtype(&piece[2]),
+          count(3),
+          count(4),
+          piece.size() == 6 ? parse_window(read, piece[5]) : Window{}};
 }
 
 SavedTensor parse_tensor(const Reader& read, const Json& json) {
@@ -195,14 +211,20 @@ Manifest parse_fields(const Reader& read, std::string_view text) {
 }
 
 bool tiles(std::span<const StoredPiece> pieces, std::int64_t elements, std::span<const ShardFile> shards) {
-  std::int64_t end = 0;
+  std::vector<Window> windows;
+  std::vector<std::int64_t> ends;
   for (const StoredPiece& piece : pieces) {
-    if (piece.elements.begin != end || piece.elements.empty() || piece.elements.end > elements) return false;
+    if (windows.empty() || windows.back() != piece.window) {
+      windows.push_back(piece.window);
+      ends.push_back(0);
+    }
+    if (piece.elements.begin != ends.back() || piece.elements.empty() || piece.elements.end > elements) return false;
     if (piece.shard >= std::ssize(shards)) return false;
     if (piece.offset + (piece.elements.size() * size_of(piece.dtype)) > shards[piece.shard].bytes) return false;
-    end = piece.elements.end;
+    ends.back() = piece.elements.end;
   }
-  return end == elements;
+  return tile(windows, elements) &&
+         std::ranges::equal(windows, ends, {}, [&](const Window& window) { return window.count_before(elements); });
 }
 
 void check_consistency(const Reader& read, const Manifest& manifest) {
@@ -293,7 +315,9 @@ Manifest join_manifests(Manifest whole, std::span<const std::string> parts) {
   }
   for (SavedTensor& tensor : whole.tensors) {
     for (auto& [kind, pieces] : tensor.pieces) {
-      std::ranges::sort(pieces, {}, [](const StoredPiece& piece) { return piece.elements.begin; });
+      std::ranges::sort(pieces, {}, [](const StoredPiece& piece) {
+        return std::pair(piece.window.index_at(0), piece.elements.begin);
+      });
     }
   }
   check_consistency(read, whole);

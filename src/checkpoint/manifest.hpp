@@ -52,9 +52,10 @@ struct RunDescription {
 struct Piece {
   std::string name;
   std::string kind{weights_kind};
-  Range elements;  ///< Within the named tensor.
+  Range elements;  ///< Within the window.
   DType dtype = DType::f32;
   bool frozen = false;
+  Window window;
 };
 
 struct StoredPiece {
@@ -62,13 +63,14 @@ struct StoredPiece {
   DType dtype = DType::f32;
   std::int64_t shard = 0;
   std::int64_t offset = 0;  ///< In bytes, from the start of the shard's file.
+  Window window;
 };
 
 struct SavedTensor {
   std::string name;
   std::vector<std::int64_t> shape;
   bool adapter = false;
-  /// By StateKind. Each list tiles the tensor in order.
+  /// By StateKind. Each list tiles the tensor: window after window, each in order.
   std::map<std::string, std::vector<StoredPiece>, std::less<>> pieces;
 
   /// Empty for what is not kept.

@@ -239,7 +239,7 @@ class Saver::Work {
         const Piece& piece = options_.pieces[place.piece];
         if (part.tensors.empty() || part.tensors.back().name != piece.name) part.tensors.push_back({piece.name});
         part.tensors.back().pieces[piece.kind].push_back(
-            {piece.elements, piece.dtype, std::ssize(part.shards), place.bytes.begin});
+            {piece.elements, piece.dtype, std::ssize(part.shards), place.bytes.begin, piece.window});
       }
       part.shards.push_back(shard->entry);
     }

@@ -41,11 +41,13 @@ class Communicator {
 
   /// Leaves the same sum in `whole` on every member.
   virtual Ticket all_reduce(Team team, Elements whole) = 0;
-  /// Leaves the sum in this member's part of `whole`. The other parts then hold nothing.
-  virtual Ticket reduce_scatter(Team team, Elements whole, std::span<const std::int64_t> bounds) = 0;
+  /// Leaves the sum of this member's part in `part`. Either that is its own part of `whole`, whose other parts then
+  /// hold nothing, or all parts are equal and it lies outside `whole`, which stays as it is.
+  virtual Ticket reduce_scatter(Team team, Elements whole, Elements part, std::span<const std::int64_t> bounds) = 0;
   /// Fills `whole` from each member's `part`, which either is its own part of `whole` or lies outside it.
   virtual Ticket all_gather(Team team, Elements part, Elements whole, std::span<const std::int64_t> bounds) = 0;
-  /// Sends and receives together, so that two ranks can swap. Between two ranks, parcels match in order.
+  /// Sends and receives together, so that two ranks can swap. Between two ranks, parcels match in order. A rank may be
+  /// its own peer.
   virtual Ticket exchange(Team team, std::span<const Parcel> sends, std::span<const Parcel> receives) = 0;
   /// Makes the device's later work follow the transfer. On a GPU this does not block the host.
   virtual void wait(Ticket ticket) = 0;

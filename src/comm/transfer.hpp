@@ -40,8 +40,9 @@ class QueueingCommunicator : public Communicator {
   Ticket all_reduce(Team team, Elements whole) final {
     return check_and_start({.kind = Transfer::Kind::all_reduce, .team = team, .whole = whole});
   }
-  Ticket reduce_scatter(Team team, Elements whole, std::span<const std::int64_t> bounds) final {
-    return check_and_start({.kind = Transfer::Kind::reduce_scatter, .team = team, .whole = whole, .bounds = bounds});
+  Ticket reduce_scatter(Team team, Elements whole, Elements part, std::span<const std::int64_t> bounds) final {
+    return check_and_start(
+        {.kind = Transfer::Kind::reduce_scatter, .team = team, .whole = whole, .part = part, .bounds = bounds});
   }
   Ticket all_gather(Team team, Elements part, Elements whole, std::span<const std::int64_t> bounds) final {
     return check_and_start(
@@ -67,9 +68,7 @@ class QueueingCommunicator : public Communicator {
       expect(transfer.bounds.size() == team.size() + 1 && std::ranges::is_sorted(transfer.bounds) &&
                  transfer.bounds.back() - transfer.bounds.front() <= transfer.whole.count,
              "bounds give each member a part of the buffer");
-    }
-    if (transfer.kind == Transfer::Kind::all_gather) {
-      expect(transfer.part.bytes() == transfer.part_of(transfer.member).bytes(), "a gathered part fits its place");
+      expect(transfer.part.bytes() == transfer.part_of(transfer.member).bytes(), "a member's own part fits its place");
     }
     return start(std::move(transfer));
   }

@@ -85,6 +85,35 @@ std::string multiples_around(std::int64_t value, std::int64_t step) {
 
 std::string ranks_text(int replicas) { return counted(replicas, "data-parallel rank"); }
 
+void check_ranks(ConfigDraft& draft, int world_size) {
+  const Config& config = draft.config;
+  if (world_size % config.ranks_per_replica() == 0) return;
+  std::string key;
+  std::string factors;
+  for (const auto& [name, size] :
+       {std::pair("pipeline.stages", config.pipeline.stages), std::pair("parallel.context", config.parallel.context),
+        std::pair("parallel.tensor", config.parallel.tensor)}) {
+    if (size == 1) continue;
+    factors += fmt::format("{}{} = {}", key.empty() ? "" : " x ", name, size);
+    key = name;
+  }
+  draft.refuse(
+      key, fmt::format("{} does not divide the {} of this job; launch {} ranks, with --nproc-per-node or "
+                       "launch.nproc_per_node, or change {}",
+                       factors, counted(world_size, "rank"), multiples_around(world_size, config.ranks_per_replica()),
+                       config.parallel.size() == 1 ? "the stages" : "that"));
+}
+
+void check_parallel(ConfigDraft& draft) {
+  const Config& config = draft.config;
+  if (config.compile != CompileMode::off || config.parallel.size() == 1) return;
+  const char* key = config.parallel.tensor > 1 ? "parallel.tensor" : "parallel.context";
+  draft.refuse(key,
+               fmt::format(R"(compile.mode = "off" is the plain reference, and runs without {}; set that to 1, or )"
+                           R"(compile.mode = "default")",
+                           key));
+}
+
 void check_shard_size(ConfigDraft& draft, int replicas) {
   const ZeroConfig& zero = draft.config.zero;
   if (zero.stage == 0 || zero.shard_size == 0 || replicas % zero.shard_size == 0) return;
@@ -175,22 +204,18 @@ void check_keys(ConfigDraft& draft) {
   check_weights(draft);
   check_min_lr(draft);
   check_partition(draft);
+  check_parallel(draft);
 }
 
 void fit_to_ranks(ConfigDraft& draft, int world_size) {
-  const int stages = draft.config.pipeline.stages;
   BatchConfig& batch = draft.config.batch;
-  if (world_size % stages != 0) {
-    draft.refuse("pipeline.stages",
-                 fmt::format("pipeline.stages = {} does not divide the {} of this job; launch {} ranks, with "
-                             "--nproc-per-node or launch.nproc_per_node, or change the stages",
-                             stages, counted(world_size, "rank"), multiples_around(world_size, stages)));
-  }
+  check_ranks(draft, world_size);
+  const bool ranks_in_doubt = doubts(draft, {"pipeline.stages", "parallel.context", "parallel.tensor"});
   const auto in_doubt = [&] {
-    return doubts(draft, {"pipeline.stages", "batch.global_size", "batch.micro_size", "batch.accumulation_steps"});
+    return ranks_in_doubt || doubts(draft, {"batch.global_size", "batch.micro_size", "batch.accumulation_steps"});
   };
-  const int replicas = world_size / stages;
-  if (!doubts(draft, {"pipeline.stages", "zero.stage"})) check_shard_size(draft, replicas);
+  const int replicas = world_size / draft.config.ranks_per_replica();
+  if (!ranks_in_doubt && !doubts(draft, {"zero.stage"})) check_shard_size(draft, replicas);
   if (!in_doubt()) {
     if (batch.global_size == 0) {
       batch.accumulation_steps = std::max<std::int64_t>(batch.accumulation_steps, 1);

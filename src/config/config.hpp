@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "support/axes.hpp"
 #include "support/dtype.hpp"
 
 namespace zt {
@@ -156,6 +157,7 @@ struct Config {
   LrScheduleConfig lr_schedule;
   ZeroConfig zero;
   PipelineConfig pipeline;
+  RowRanks parallel;
   PrecisionConfig precision;
   CompileMode compile = CompileMode::standard;
   CheckpointingMode activation_checkpointing = CheckpointingMode::none;
@@ -168,6 +170,8 @@ struct Config {
   /// The tables with a key that was refused or is missing. Such a key holds its default.
   std::set<std::string> refused_tables;
 
+  /// The ranks that one row passes through. The world has so many for each data-parallel rank.
+  [[nodiscard]] int ranks_per_replica() const { return pipeline.stages * parallel.size(); }
   /// Whether a table, such as "model", says what the user meant, so that it is worth checking further.
   [[nodiscard]] bool is_usable(const std::string& table) const { return !refused_tables.contains(table); }
   [[nodiscard]] bool is_set(const std::string& key) const { return origins.contains(key); }

@@ -139,7 +139,7 @@ int settle_ranks(ConfigDraft& draft, int world_size, int nodes) {
   if (ranks > most_ranks || (world_size == 0 && draft.doubted.contains("launch.nproc_per_node"))) {
     // Without the number of ranks, nothing can be said about the stages or the batch.
     draft.doubted.insert("pipeline.stages");
-    return draft.config.pipeline.stages;
+    return draft.config.ranks_per_replica();
   }
   launch.nproc_per_node = static_cast<int>(std::max<std::int64_t>(ranks / nodes, 1));
   return static_cast<int>(ranks);
@@ -185,7 +185,8 @@ Config load_saved_config(std::string_view text, std::string_view where) {
 
 int world_size_of(const Config& config) {
   const BatchConfig& batch = config.batch;
-  return static_cast<int>(batch.global_size / (batch.micro_size * batch.accumulation_steps)) * config.pipeline.stages;
+  return static_cast<int>(batch.global_size / (batch.micro_size * batch.accumulation_steps)) *
+         config.ranks_per_replica();
 }
 
 }  // namespace zt

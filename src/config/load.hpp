@@ -46,6 +46,9 @@ std::vector<std::string> config_notices(const Config& config, int world_size);
 /// "ZeRO-3 in groups of 8".
 std::string describe_zero(const Config& config);
 
+/// " x 2 context x 8 tensor", or nothing.
+std::string describe_parallel(const Config& config);
+
 /// The resolved config, with absolute paths. It runs as it is, with no notice that the original did not have.
 std::string to_toml(const Config& config);
 

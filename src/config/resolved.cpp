@@ -80,7 +80,7 @@ std::vector<std::string> config_notices(const Config& config, int world_size) {
     if (!entry.worth_a_notice || !config.is_set(entry.name)) continue;
     notices.push_back(fmt::format("{} has no effect {}", entry.name, entry.idle.when));
   }
-  if (world_size == config.pipeline.stages && asks_for_sharding(config)) {
+  if (world_size == config.pipeline.stages * config.parallel.tensor && asks_for_sharding(config)) {
     notices.push_back(
         fmt::format("with one data-parallel rank, ZeRO stage {} has nothing to shard or reduce; add ranks "
                     "with --nproc-per-node",
@@ -88,11 +88,18 @@ std::vector<std::string> config_notices(const Config& config, int world_size) {
   }
   const int shards = config.zero.stage > 0 ? config.zero.shard_size : 0;
   const int per_node = config.launch.nproc_per_node;
-  if (shards > 0 && per_node % shards != 0 && shards % per_node != 0) {
+  const int group = shards * config.parallel.size();
+  if (shards > 0 && per_node % group != 0 && group % per_node != 0) {
     notices.push_back(
         fmt::format("zero.shard_size = {} makes groups that straddle nodes of {} ranks; a divisor or a multiple of {} "
                     "sends less between them",
-                    shards, per_node, per_node));
+                    shards, per_node, ceil_div(per_node, config.parallel.size())));
+  }
+  if (world_size > per_node && per_node % config.parallel.tensor != 0) {
+    notices.push_back(
+        fmt::format("parallel.tensor = {} makes groups that straddle nodes of {} ranks, and every block then waits "
+                    "for the network; take a divisor of {}",
+                    config.parallel.tensor, per_node, per_node));
   }
   if (config.compile == CompileMode::off && config.pipeline.schedule == Schedule::zero_bubble) {
     notices.emplace_back(R"(pipeline.schedule = "zero_bubble" runs as "1f1b" under compile.mode = "off")");
@@ -107,6 +114,12 @@ std::string describe_zero(const Config& config) {
   const ZeroConfig& zero = config.zero;
   return fmt::format("ZeRO-{}{}", zero.stage,
                      zero.stage > 0 && zero.shard_size > 0 ? fmt::format(" in groups of {}", zero.shard_size) : "");
+}
+
+std::string describe_parallel(const Config& config) {
+  const RowRanks& ranks = config.parallel;
+  return (ranks.context > 1 ? fmt::format(" x {} context", ranks.context) : "") +
+         (ranks.tensor > 1 ? fmt::format(" x {} tensor", ranks.tensor) : "");
 }
 
 std::string to_toml(const Config& config) {

@@ -10,6 +10,7 @@ namespace {
 constexpr OnResume must_match = OnResume::must_match;
 constexpr OnResume may_differ = OnResume::may_differ;
 
+constexpr int most_row_ranks = 1024;
 constexpr std::int64_t most_steps = 1'000'000'000'000;
 /// What a kernel takes as a float must fit one.
 constexpr Interval not_negative{.low = 0, .high = 3.4e38};
@@ -53,7 +54,7 @@ void add_model(Keys& keys, ModelConfig& model) {
   keys.add("model.from", model_source(model.from),
            "A Hugging Face folder or hub id to start from. A name that starts with ./ or / is always a path.");
   keys.add("model.type", word(model.type),
-           "The architecture: llama, mistral, qwen2, qwen3 or gpt2. Required without model.from; the weights then "
+           "The architecture, such as llama, qwen3 or gpt2. Required without model.from; the weights then "
            "start at random, as in Transformers.");
   keys.add("model.freeze", words(model.freeze, true),
            "Globs over the names of parameters that do not train. A star crosses dots; no match is an error.");
@@ -194,7 +195,7 @@ void add_pipeline(Keys& keys, PipelineConfig& pipeline) {
   const bool interleaved = pipeline.schedule == Schedule::interleaved && pipeline.stages > 1;
   const Idle with_one_stage{pipeline.stages == 1, "with one pipeline stage"};
   keys.add("pipeline.stages", whole(pipeline.stages, 1, most_pipeline_stages),
-           "Must divide the number of ranks; the quotient is the number of data-parallel ranks.", may_differ);
+           "Ranks that hold different blocks. The stages must divide the number of ranks.", may_differ);
   keys.add("pipeline.schedule", choice(pipeline.schedule, {"1f1b", "gpipe", "interleaved", "zero_bubble"}),
            "The order of the micro-batches' forward and backward passes.", may_differ, with_one_stage);
   keys.add("pipeline.chunks", whole(pipeline.chunks, 1, 1024), "Pieces of the model on each rank.", may_differ,
@@ -202,6 +203,16 @@ void add_pipeline(Keys& keys, PipelineConfig& pipeline) {
   keys.add("pipeline.partition", partition(pipeline),
            "Evens out compute (the head's included), parameters or blocks, or lists the blocks of each stage.",
            may_differ, with_one_stage);
+}
+
+void add_parallel(Keys& keys, RowRanks& parallel) {
+  keys.add(
+      "parallel.tensor", whole(parallel.tensor, 1, most_row_ranks),
+      "Ranks that share out each linear layer, the embedding and the head; between those, they share out the tokens.",
+      may_differ);
+  keys.add("parallel.context", whole(parallel.context, 1, most_row_ranks),
+           "Ranks that share out a row's tokens, and in attention its heads. They also share out what ZeRO shards.",
+           may_differ);
 }
 
 void add_precision(Keys& keys, PrecisionConfig& precision) {
@@ -276,6 +287,10 @@ std::span<const TableHelp> tables() {
       {"lr_schedule", "The learning rate of step s, counted from 1, with W steps of warm-up among T in all."},
       {"zero", "How state is shared out among data-parallel ranks. No key changes the result beyond rounding."},
       {"pipeline", "How the model's blocks are split among ranks. No key changes the result beyond rounding."},
+      {"parallel",
+       "How a row and a block are split: ranks = pipeline.stages x data-parallel x context x tensor. No key changes "
+       "the "
+       "result beyond rounding."},
       {"precision", "Number formats."},
       {"compile", "How each unit of the model runs."},
       {"activation_checkpointing", "Trades compute for memory."},
@@ -296,6 +311,7 @@ std::vector<Key> keys_of(Config& config) {
   add_lr_schedule(keys, config.lr_schedule);
   add_zero(keys, config.zero);
   add_pipeline(keys, config.pipeline);
+  add_parallel(keys, config.parallel);
   add_precision(keys, config.precision);
   add_execution(keys, config);
   add_checkpoint(keys, config.checkpoint);

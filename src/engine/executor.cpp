@@ -30,12 +30,13 @@ Elements Executor::parameter_in(ParamId parameter, BufferId group) const {
 }
 
 void Executor::execute(const Compute& compute) {
-  UnitCall call{.unit = compute.unit,
-                .phase = compute.phase,
-                .micro_batch = compute.micro_batch,
-                .batch = parts_.replays ? parts_.batches.in_first_place(compute.micro_batch)
-                                        : parts_.batches.micro_batch(compute.micro_batch),
-                .parameters = parameters_};
+  UnitCall& call = call_ = {.unit = compute.unit,
+                            .phase = compute.phase,
+                            .micro_batch = compute.micro_batch,
+                            .row_rank = parts_.plan.mesh.index_in(row_axes, parts_.state.rank()),
+                            .batch = parts_.replays ? parts_.batches.in_first_place(compute.micro_batch)
+                                                    : parts_.batches.micro_batch(compute.micro_batch),
+                            .parameters = parameters_};
   call.batch.loss_sum = actions_->loss_sum;
   call.batch.sampling = actions_->sampling;
   replay_key_.assign({static_cast<std::uintptr_t>(compute.unit.value), static_cast<std::uintptr_t>(compute.phase)});
@@ -62,16 +63,60 @@ void Executor::execute(const Compute& compute) {
     keyed(memory.gradient.data);
     replay_key_.push_back(target.overwrite ? 1 : 0);
   }
-  if (parts_.replays) {
-    parts_.device.replay(replay_key_, [&] { parts_.runner.run(call); });
+  replay_key_.push_back(0);
+  run_span();
+}
+
+void Executor::execute(const Resume& resume) {
+  replay_key_.back() = call_.span = resume.span;
+  run_span();
+}
+
+void Executor::run_span() {
+  // A graph cannot be empty.
+  if (parts_.replays && parts_.model.units[call_.unit].phases[call_.phase].flops_of(call_.span) > 0) {
+    parts_.device.replay(replay_key_, [&] { parts_.runner.run(call_); });
   } else {
-    parts_.runner.run(call);
+    parts_.runner.run(call_);
+  }
+}
+
+Team Executor::team_of(Axes axes) const {
+  return static_cast<Team>(std::ranges::find(parts_.plan.teams, axes) - parts_.plan.teams.begin());
+}
+
+void Executor::execute(const Redistribute& transfer) {
+  const auto elements = [&](const BufferSlice& slice) {
+    return Elements{static_cast<std::byte*>(parts_.state.buffer(slice.buffer).data) + slice.bytes.begin, transfer.dtype,
+                    slice.bytes.size() / size_of(transfer.dtype)};
+  };
+  const Elements from = elements(transfer.from);
+  const Elements into = elements(transfer.into);
+  const int ranks = parts_.plan.mesh.size(transfer.axes);
+  equal_bounds_.clear();
+  for (int rank = 0; rank <= ranks; ++rank) equal_bounds_.push_back(std::max(from.count, into.count) / ranks * rank);
+  const Team team = team_of(transfer.axes);
+  Ticket& ticket = tickets_[transfer.transfer];
+  switch (transfer.kind) {
+    case Redistribution::Kind::all_gather:
+      ticket = parts_.communicator->all_gather(team, from, into, equal_bounds_);
+      break;
+    case Redistribution::Kind::reduce_scatter:
+      ticket = parts_.communicator->reduce_scatter(team, from, into, equal_bounds_);
+      break;
+    case Redistribution::Kind::all_to_all:
+      sends_.clear();
+      receives_.clear();
+      for (int peer = 0; peer < ranks; ++peer) {
+        sends_.push_back({from.slice({equal_bounds_[peer], equal_bounds_[peer + 1]}), peer});
+        receives_.push_back({into.slice({equal_bounds_[peer], equal_bounds_[peer + 1]}), peer});
+      }
+      ticket = parts_.communicator->exchange(team, sends_, receives_);
   }
 }
 
 void Executor::execute(const Collective& collective) {
-  const std::vector<Axes>& teams = parts_.plan.teams;
-  const auto team = static_cast<Team>(std::ranges::find(teams, collective.axes) - teams.begin());
+  const Team team = team_of(collective.axes);
   const Elements data = parts_.state.view(collective.bucket, collective.data);
   const std::vector<std::int64_t>& bounds = layout_.buckets[collective.bucket].bounds;
   Ticket& ticket = tickets_[collective.transfer];
@@ -81,7 +126,9 @@ void Executor::execute(const Collective& collective) {
           parts_.communicator->all_gather(team, parts_.state.view(collective.bucket, collective.source), data, bounds);
       break;
     case Collective::Kind::reduce_scatter:
-      ticket = parts_.communicator->reduce_scatter(team, data, bounds);
+      ticket = parts_.communicator->reduce_scatter(
+          team, data,
+          parts_.state.view(collective.bucket, {collective.data.buffer, Extent::part, collective.data.offset}), bounds);
       break;
     case Collective::Kind::all_reduce:
       ticket = parts_.communicator->all_reduce(team, data);

@@ -41,6 +41,8 @@ class Executor {
 
  private:
   void execute(const Compute& compute);
+  void execute(const Resume& resume);
+  void execute(const Redistribute& transfer);
   void execute(const Collective& collective);
   void execute(const Copy& copy);
   void execute(const Exchange& exchange);
@@ -49,6 +51,8 @@ class Executor {
   void execute(const Agree& /*agree*/) { actions_->agree(); }
   void execute(const Update& update) { actions_->update(update.bucket); }
 
+  void run_span();
+  [[nodiscard]] Team team_of(Axes axes) const;
   [[nodiscard]] Elements parameter_in(ParamId parameter, BufferId group) const;
 
   Parts parts_;
@@ -58,7 +62,9 @@ class Executor {
   Table<ParamId, ParameterMemory> parameters_;
   Table<TransferId, Ticket> tickets_;
   // Kept between instructions, so that a steady step allocates nothing.
+  UnitCall call_;
   std::vector<std::uintptr_t> replay_key_;
+  std::vector<std::int64_t> equal_bounds_;
   std::vector<Parcel> sends_, receives_;
 };
 

@@ -10,6 +10,7 @@
 #include "data/files/inputs.hpp"
 #include "data/tokenizer.hpp"
 #include "engine/cuda/cuda_device.hpp"
+#include "engine/divisibility.hpp"
 #include "engine/speed_notices.hpp"
 #include "models/models.hpp"
 #include "plan/verify/verify.hpp"
@@ -155,7 +156,7 @@ Job prepare_job(const JobRequest& request) {
 
   const Fetch fetch = request.data_mode == DataMode::inspect || !problems.empty() ? Fetch::small_files : Fetch::weights;
   const bool has_model = config.is_usable("model") && open_model(job, fetch, problems);
-  if (has_model && config_is_sound) {
+  if (has_model && config_is_sound && passes(problems, [&] { check_divisibility(config, job.model); })) {
     job.compiled = compile(job.model, compile_options(config, gpu, 1));
     passes(problems, [&] { job.plan = make_plan(config, job.profile(), world_size_of(config)); });
   }

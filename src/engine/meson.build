@@ -1,6 +1,7 @@
 engine_core_sources = files(
   'batches.cpp',
   'disk_space.cpp',
+  'divisibility.cpp',
   'executor.cpp',
   'job.cpp',
   'optimizer.cpp',

@@ -7,7 +7,7 @@
 namespace zt {
 namespace {
 
-/// Calls visit(tensor, range within the tensor, range within the slice) for each named tensor that a slice
+/// Calls visit(tensor, range within the rank's window of it, range within the slice) for each named tensor that a slice
 /// touches, in runs of at most `longest` elements.
 template <class Visit>
 void for_each_named_run(const Parameter& parameter, const StateSlice& slice, std::int64_t longest, const Visit& visit) {
@@ -27,9 +27,11 @@ class Staging {
 
   explicit Staging(Device& device) : device_(device), values_(run_elements), converted_(run_elements) {}
 
-  std::span<float> values(std::int64_t count) { return std::span(values_).first(count); }
-  void read(const TensorSource& source, const std::string& name, StateKind kind, Range elements) {
-    source.read(name, kind, elements, {values_.data(), DType::f32, elements.size()});
+  /// Takes some places of a window from read(indices, values). Those past the tensor's end are zeros.
+  void gather(const NamedTensor& tensor, const Window& window, Range places,
+              const std::function<void(Range, std::span<float>)>& read) {
+    std::fill_n(values_.begin(), places.size(), 0.0F);
+    window.gather(overlap(places, {0, window.count_before(tensor.whole_elements())}), values_, read);
   }
   void upload(Elements into) {
     convert_on_host(values_.data(), DType::f32, {converted_.data(), into.dtype, into.count});
@@ -92,14 +94,21 @@ std::vector<StateSlice> RankState::slices(BucketId bucket, Range of_group) const
   return found;
 }
 
-SavedPieces RankState::saved_pieces() const {
+Window RankState::window_of(ParamId parameter, const NamedTensor& tensor) const {
+  return tensor.window(plan_.mesh.window_of(parameters_[parameter].cut_by, rank_));
+}
+
+SavedPieces RankState::pieces_of(std::span<const StateSlice> slices) const {
   SavedPieces saved;
-  for (const StateSlice& slice : counted_) {
-    const auto add = [&](const NamedTensor& tensor, Range of_tensor, Range of_slice) {
+  for (const StateSlice& slice : slices) {
+    const auto add = [&](const NamedTensor& tensor, Range places, Range of_slice) {
+      const Window window = window_of(slice.parameter, tensor);
+      const Range real = overlap(places, {0, window.count_before(tensor.whole_elements())});
+      if (real.empty()) return;
       const auto save = [&](std::string_view kind, Elements memory) {
         saved.pieces.push_back(
-            {tensor.name, std::string(kind), of_tensor, memory.dtype, !parameters_[slice.parameter].trainable});
-        saved.memory.push_back(memory.slice(of_slice));
+            {tensor.name, std::string(kind), real, memory.dtype, !parameters_[slice.parameter].trainable, window});
+        saved.memory.push_back(memory.slice(of_slice).slice({0, real.size()}));
       };
       save(weights_kind, slice.most_exact_weights());
       for (std::size_t i = 0; i < slice.optimizer.size(); ++i) save(plan_.optimizer_state[i], slice.optimizer[i]);
@@ -116,12 +125,15 @@ void RankState::load(const TensorSource* source, bool with_moments, std::uint64_
   };
   for (const std::vector<StateSlice>& of_bucket : owned_) {
     for (const StateSlice& slice : of_bucket) {
-      const auto fill = [&](const NamedTensor& tensor, Range of_tensor, Range of_slice) {
-        if (holds(tensor, weights_kind)) {
-          staging.read(*source, tensor.name, weights_kind, of_tensor);
-        } else {
-          initial_values(tensor, seed, of_tensor, staging.values(of_tensor.size()));
-        }
+      const auto fill = [&](const NamedTensor& tensor, Range places, Range of_slice) {
+        const auto fetch = [&](StateKind kind) {
+          staging.gather(tensor, window_of(slice.parameter, tensor), places,
+                         [&](Range indices, std::span<float> values) {
+                           if (!holds(tensor, kind)) return initial_values(tensor, seed, indices, values);
+                           source->read(tensor.name, kind, indices, {values.data(), DType::f32, indices.size()});
+                         });
+        };
+        fetch(weights_kind);
         staging.upload(slice.weights.slice(of_slice));
         if (slice.master.data != nullptr && slice.master.data != slice.weights.data) {
           staging.upload(slice.master.slice(of_slice));
@@ -130,7 +142,7 @@ void RankState::load(const TensorSource* source, bool with_moments, std::uint64_
           const std::string& kind = plan_.optimizer_state[i];
           const Elements moment = slice.optimizer[i];
           if (holds(tensor, kind)) {
-            staging.read(*source, tensor.name, kind, of_tensor);
+            fetch(kind);
             staging.upload(moment.slice(of_slice));
           } else {
             device_.kernels().run(ZeroArgs{moment.slice(of_slice)});

@@ -32,6 +32,7 @@ class RankState {
  public:
   RankState(const Plan& plan, const Parameters& parameters, int rank, Device& device);
 
+  [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] const StagePlan& stage() const { return stage_; }
   [[nodiscard]] Elements buffer(BufferId id) const { return buffers_[id]; }
   [[nodiscard]] Elements view(BucketId bucket, const BucketView& view) const;
@@ -40,13 +41,15 @@ class RankState {
   [[nodiscard]] const std::vector<StateSlice>& owned(BucketId bucket) const { return owned_[bucket]; }
   /// The slices that this rank answers for in the norm and in checkpoints: over all ranks, each element once.
   [[nodiscard]] const std::vector<StateSlice>& counted() const { return counted_; }
-  [[nodiscard]] SavedPieces saved_pieces() const;
+  [[nodiscard]] SavedPieces pieces_of(std::span<const StateSlice> slices) const;
+  [[nodiscard]] SavedPieces saved_pieces() const { return pieces_of(counted_); }
 
   /// Fills what this rank owns from `source`, which may be null. What that lacks starts from its initializer, or for
   /// the optimizer from zero, as all of its state does unless `with_moments`. StagePlan::share must follow.
   void load(const TensorSource* source, bool with_moments, std::uint64_t seed);
 
  private:
+  [[nodiscard]] Window window_of(ParamId parameter, const NamedTensor& tensor) const;
   [[nodiscard]] std::vector<StateSlice> slices(BucketId bucket, Range of_group) const;
 
   const Plan& plan_;

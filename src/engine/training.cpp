@@ -32,7 +32,7 @@ double model_flops_per_step(const Job& job) {
                        unit.phases[Phase::backward_weights].flops;
     flops += std::min(run, 3 * unit.phases[Phase::evaluate].flops);
   }
-  return flops * job.plan.micro_batches * job.plan.mesh.data_ranks();
+  return flops * job.plan.micro_batches * job.plan.mesh.stage_ranks();
 }
 
 /// One rank's steps, with their reports, validation and saves.
@@ -96,7 +96,7 @@ class TrainingLoop {
 
  private:
   void announce() const {
-    const ParameterCount count = count_parameters(job_.profile().parameters);
+    const ParameterCount count = count_parameters(job_.model.parameters);
     const BatchConfig& batch = config_.batch;
     log_info(fmt::format(
         "{} with {} parameters{} in {}, on {} x {}", job_.model.type, format_count(static_cast<double>(count.all)),
@@ -104,10 +104,10 @@ class TrainingLoop {
                                      : fmt::format(" ({} trained)", format_count(static_cast<double>(count.trainable))),
         name_of(config_.precision.dtype), session_.world_size(), device_.name()));
     const int stages = job_.plan.mesh.stages();
-    log_info(fmt::format("{}{}; {} steps of {} rows ({} x {} x {} replicas) of {} tokens", describe_zero(config_),
-                         stages == 1 ? "" : fmt::format(", {} stages", stages), job_.last_step, batch.global_size,
-                         batch.micro_size, batch.accumulation_steps, job_.plan.mesh.data_ranks(),
-                         config_.data.sequence_length));
+    log_info(fmt::format("{}{}{}; {} steps of {} rows ({} x {} x {} replicas) of {} tokens", describe_zero(config_),
+                         describe_parallel(config_), stages == 1 ? "" : fmt::format(", {} stages", stages),
+                         job_.last_step, batch.global_size, batch.micro_size, batch.accumulation_steps,
+                         job_.plan.mesh.data_ranks(), config_.data.sequence_length));
     for (const std::string& notice : job_.notices) log_notice(notice);
     for (const std::string& notice : start_.notices) log_notice(notice);
     if (folder_.start()) {

@@ -39,6 +39,8 @@ struct UnitCall {
   UnitId unit;
   Phase phase = Phase::forward;
   int micro_batch = 0;
+  int span = 0;
+  int row_rank = 0;  ///< Among the ranks that work on the same rows.
   MicroBatch batch;
   PerRegion<void*> regions;
   /// By ParamId. Only the weights and gradients that the phase's profile lists are valid.

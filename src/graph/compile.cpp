@@ -11,17 +11,20 @@ namespace {
 
 /// Products lose speed on fewer rows than the least, and gain none on more than the most.
 std::int64_t loss_chunk_tokens(const Graph& head, const CompileOptions& options) {
-  const auto is_per_token = [](const Node& node) { return traits_of(node).reach == Reach::token; };
+  const auto is_per_token = [](const Node& node) {
+    return traits_of(node).reach == Reach::token || traits_of(node).reach == Reach::ranks;
+  };
   expect(std::ranges::all_of(head.nodes, is_per_token), "a head's ops do not depend on a token's place in the batch");
-  if (options.loss_chunk_tokens > 0) return std::min(options.loss_chunk_tokens, options.tokens());
-  const std::int64_t least = options.gpu ? 1024 : 256;
-  const std::int64_t most = options.gpu ? 8192 : 512;
+  const std::int64_t tokens = options.own_tokens();
+  if (options.loss_chunk_tokens > 0) return std::min(options.loss_chunk_tokens, tokens);
+  const ValueInfo& logits = head.values[head.nodes.back()[op::CrossEntropy::logits]];
+  const std::int64_t least = ceil_div(options.gpu ? 1024 : 256, logits.shares);
+  const std::int64_t most = ceil_div(options.gpu ? 8192 : 512, logits.shares);
   const std::int64_t budget_bytes = std::int64_t{options.gpu ? 1024 : 128} << 20;
-  const std::int64_t token_bytes = bytes_of(head.values[head.nodes.back()[op::CrossEntropy::logits]], 1, options.dtype);
-  const std::int64_t limit = std::clamp(budget_bytes / token_bytes / least * least, least, most);
+  const std::int64_t limit = std::clamp(budget_bytes / bytes_of(logits, 1, options.dtype) / least * least, least, most);
   // Equal chunks, so that the last is not a sliver.
-  const std::int64_t even = ceil_div(options.tokens(), ceil_div(options.tokens(), limit));
-  return std::min(round_up(even, least / 16), options.tokens());
+  const std::int64_t even = ceil_div(tokens, ceil_div(tokens, limit));
+  return std::min(round_up(even, ceil_div(least, 16)), tokens);
 }
 
 CompiledUnit compile_unit(Graph graph, const Parameters& parameters, const CompileOptions& options) {
@@ -42,7 +45,7 @@ CompiledUnit compile_unit(Graph graph, const Parameters& parameters, const Compi
   fold_sums(draft);
   recompute(draft, options.recomputation);
   if (options.split_backward && !graph.is_head()) split_backward(draft);
-  const std::int64_t chunk_tokens = graph.is_head() ? loss_chunk_tokens(graph, options) : options.tokens();
+  const std::int64_t chunk_tokens = graph.is_head() ? loss_chunk_tokens(graph, options) : options.own_tokens();
   return place_values(std::move(draft), chunk_tokens, options.dtype);
 }
 
@@ -63,7 +66,7 @@ std::vector<EdgeId> connect(Graph& graph, const CompileOptions& options, ModelPr
     port.has_gradient = needed[port.value] != 0;
     profile.edges.resize(std::max<std::size_t>(profile.edges.size(), port.edge.value + 1));
     profile.edges[port.edge] = {
-        unit, {}, bytes_of(graph.values[port.value], options.tokens(), options.dtype), port.has_gradient};
+        unit, {}, bytes_of(graph.values[port.value], options.own_tokens(), options.dtype), port.has_gradient};
   }
   return edges;
 }
@@ -86,6 +89,7 @@ std::vector<ParamId> parameters_of(const Graph& graph) {
 
 CompiledModel compile(const Model& model, const CompileOptions& options) {
   Model source = model;
+  spread_over(options.ranks, source);
   if (!options.eager) stack_products(source);
 
   CompiledModel compiled{.options = options, .rotations = source.rotations};

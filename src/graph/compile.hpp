@@ -25,7 +25,7 @@ struct CompiledUnit {
   PerPhase<std::vector<Node>> nodes;
   Table<ValueId, Place> places;
   std::map<ValueId, Region> boundary;  ///< The values that come from other units or go to them.
-  /// A phase's nodes run on this many tokens at a time. Only the head takes fewer than all, and then
+  /// A phase's nodes run on this many of a rank's own tokens at a time. Only the head takes fewer than all, and then
   /// Region::scratch holds one chunk.
   std::int64_t chunk_tokens = 0;
 };

@@ -57,6 +57,30 @@ EagerMemory estimate_eager_memory(const Graph& graph, const Parameters& paramete
   return memory;
 }
 
+void add_spans(const CompiledUnit& unit, Phase phase, const CompileOptions& options, PhaseProfile& profile) {
+  profile.span_flops = {0};
+  for (std::int64_t first = 0; first < options.own_tokens(); first += unit.chunk_tokens) {
+    const std::int64_t tokens = std::min(unit.chunk_tokens, options.own_tokens() - first);
+    const auto slice_of = [&](ValueId value) {
+      const Place& place = unit.places[value];
+      const std::int64_t token_bytes = bytes_of(unit.values[value], 1, options.dtype);
+      const std::int64_t skipped = place.region == Region::scratch ? 0 : first;
+      return RegionSlice{place.region,
+                         Range{0, tokens * token_bytes}.shifted(place.offset_bytes + (skipped * token_bytes))};
+    };
+    for (const Node& node : unit.nodes[phase]) {
+      const double share = static_cast<double>(tokens) / static_cast<double>(options.own_tokens());
+      profile.span_flops.back() += share * cost_of({{node, unit.values}, options, phase}).flops;
+      const std::optional<Redistribution> transfer = redistribution_of(node);
+      if (!transfer) continue;
+      const DType dtype = unit.values[node.result()].kind == ValueInfo::Kind::activation ? options.dtype : DType::f32;
+      profile.redistributions.push_back(
+          {transfer->kind, transfer->axes, dtype, slice_of(node.inputs.front()), slice_of(node.result())});
+      profile.span_flops.push_back(0);
+    }
+  }
+}
+
 }  // namespace
 
 PhaseProfile profile_of(const CompiledUnit& unit, Phase phase, const CompileOptions& options) {
@@ -81,12 +105,16 @@ PhaseProfile profile_of(const CompiledUnit& unit, Phase phase, const CompileOpti
         continue;
       }
       const Place& place = unit.places[output];
-      const std::int64_t tokens = place.region == Region::scratch ? unit.chunk_tokens : options.tokens();
-      const std::int64_t end = place.offset_bytes + bytes_of({value.kind, place.stride}, tokens - 1, options.dtype) +
-                               (value.kind == ValueInfo::Kind::row ? 0 : bytes_of(value, 1, options.dtype));
+      const std::int64_t tokens =
+          (place.region == Region::scratch ? unit.chunk_tokens : options.own_tokens()) * value.shares;
+      const std::int64_t end =
+          place.offset_bytes + bytes_of({value.kind, place.stride}, tokens - 1, options.dtype) +
+          (value.kind == ValueInfo::Kind::row ? 0 : bytes_of({value.kind, value.columns}, 1, options.dtype));
       profile.written_bytes[place.region] = std::max(profile.written_bytes[place.region], end);
     }
   }
+  if (std::ranges::any_of(unit.nodes[phase], [](const Node& node) { return traits_of(node).reach == Reach::ranks; }))
+    add_spans(unit, phase, options, profile);
   return profile;
 }
 

@@ -76,7 +76,8 @@ struct Stacker {
       }
       if (split.outputs == nodes[first].outputs) continue;
       const std::int64_t columns = parameters[parameter_in(nodes[first], Product::b)].shape.front();
-      split.inputs = nodes[first].outputs = {graph.values.add({.columns = columns})};
+      split.inputs = nodes[first].outputs = {
+          graph.values.add({.columns = columns, .shares = graph.values[split.result()].shares})};
       nodes.insert(nodes.begin() + ++first, std::move(split));
     }
   }

@@ -19,7 +19,8 @@ Table<ValueId, char> find_needed_gradients(const Graph& graph, const Parameters&
   }
   for (const Node& node : graph.nodes) {
     const bool any = std::ranges::any_of(node.inputs, [&](ValueId input) { return input && needed[input] != 0; });
-    for (const ValueId output : node.outputs) needed[output] = any;
+    const bool has_rule = node.op.visit([]<class Kind>(const Kind&) { return Differentiable<Kind>; });
+    for (const ValueId output : node.outputs) needed[output] = any && has_rule;
   }
   return needed;
 }
@@ -39,7 +40,9 @@ class Backward::Pass {
     }
     for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
       if (!depends_on_trainable(*node)) continue;
-      visit_model_op<void>(node->op, [&](const auto& op) { op.differentiate(Backward(*this, *node)); });
+      node->op.visit([&]<class Kind>(const Kind& op) {
+        if constexpr (Differentiable<Kind>) op.differentiate(Backward(*this, *node));
+      });
     }
     for (std::size_t index = 0; index < graph.ports.size(); ++index) {
       const Port& port = graph.ports[index];

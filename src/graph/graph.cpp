@@ -17,7 +17,7 @@ ValueId operand_in(const std::vector<ValueId>& operands, auto name) {
 }  // namespace
 
 std::int64_t bytes_of(const ValueInfo& value, std::int64_t tokens, DType dtype) {
-  const std::int64_t rows = value.kind == ValueInfo::Kind::row ? 1 : tokens;
+  const std::int64_t rows = value.kind == ValueInfo::Kind::row ? 1 : tokens * value.shares;
   return rows * value.columns * size_of(value.kind == ValueInfo::Kind::activation ? dtype : DType::f32);
 }
 
@@ -36,6 +36,13 @@ void Node::bind(const Binding& operand) {
 
 Traits traits_of(const Node& node) {
   return node.op.visit([](const auto& op) { return op.traits; });
+}
+
+std::optional<Redistribution> redistribution_of(const Node& node) {
+  return node.op.visit([]<class Kind>(const Kind& op) -> std::optional<Redistribution> {
+    if constexpr (Kind::traits.reach == Reach::ranks) return Redistribution{op.kind, op.axes};
+    return std::nullopt;
+  });
 }
 
 bool NodeView::fits() const {

@@ -28,10 +28,11 @@ struct ValueInfo {
   std::int64_t columns = 0;
   ParamId parameter;      ///< Of a weight or a gradient.
   std::int64_t rows = 0;  ///< Likewise.
+  int shares = 1;         ///< It has the tokens of so many neighbouring ranks.
 };
 using Values = Table<ValueId, ValueInfo>;
 
-/// The size of a dense matrix of `tokens` such rows.
+/// The size of a dense matrix with `tokens` rows for each share.
 std::int64_t bytes_of(const ValueInfo& value, std::int64_t tokens, DType dtype);
 
 /// One of the structs in ops/. The templates are defined in ops/all.hpp, since they need the whole list.

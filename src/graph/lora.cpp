@@ -35,11 +35,15 @@ void append_adapted(Model& model, Graph& graph, Node layer, const std::string& m
   const ValueId base = graph.values.add({.columns = out});
   const ValueId narrow = graph.values.add({.columns = rank});
   const ValueId update = graph.values.add({.columns = out});
+  // The factor on the side that is cut is cut likewise, and the other stays whole.
+  const Product& marks = *layer.op.as<Product>();
+  Product down{.transpose_b = true};
+  Product up{.transpose_b = true, .scale = scale, .sections = marks.sections};
+  (marks.cut == CutBy::input ? down : up).cut = marks.cut;
   layer.outputs = {base};
   graph.nodes.push_back(std::move(layer));
-  graph.nodes.push_back({Product{.transpose_b = true}, {{Product::a, x}, {Product::b, a}, {Product::y, narrow}}});
-  graph.nodes.push_back(
-      {Product{.transpose_b = true, .scale = scale}, {{Product::a, narrow}, {Product::b, b}, {Product::y, update}}});
+  graph.nodes.push_back({down, {{Product::a, x}, {Product::b, a}, {Product::y, narrow}}});
+  graph.nodes.push_back({up, {{Product::a, narrow}, {Product::b, b}, {Product::y, update}}});
   graph.nodes.push_back(op::Add::of(base, update, result));
 }
 

@@ -8,9 +8,11 @@ graph_sources = files(
   'graph.cpp',
   'lora.cpp',
   'model.cpp',
+  'parameter.cpp',
   'phases.cpp',
   'placing.cpp',
   'rotation.cpp',
+  'spreading.cpp',
 )
 
 graph_uses = [support_dep]

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "graph/gpu_attention.hpp"
+#include "support/axes.hpp"
 #include "support/dtype.hpp"
 
 namespace zt {
@@ -26,8 +27,11 @@ struct CompileOptions {
   std::optional<GpuTarget> gpu;        ///< Nothing for a CPU.
   int examples_per_row = 1;            ///< The most that the data packs into one.
   std::int64_t loss_chunk_tokens = 0;  ///< How many tokens' logits exist at once; 0 chooses for the device.
+  RowRanks ranks;
 
   [[nodiscard]] std::int64_t tokens() const { return rows * sequence_length; }
+  /// One rank's share of them.
+  [[nodiscard]] std::int64_t own_tokens() const { return tokens() / ranks.size(); }
 };
 
 }  // namespace zt

@@ -4,7 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "support/axes.hpp"
 #include "support/numbers.hpp"
+#include "support/window.hpp"
 
 namespace zt {
 
@@ -14,9 +16,19 @@ using ParamId = Id<struct ParamTag>;
 struct Initializer {
   enum class Kind : std::uint8_t { constant, normal, uniform, log_of_uniform };
   Kind kind = Kind::constant;
-  float value =
-      0;         ///< The constant, the standard deviation, or the bound: either side of 0, or for a logarithm above it.
+  /// The constant, the standard deviation, or the bound: either side of 0, or for a logarithm above it.
+  float value = 0;
   Range zeroed;  ///< Elements that start at zero all the same: an embedding's padding row.
+};
+
+/// How ranks share out a tensor. One dimension is a row of sections, and each rank has an equal share of each. If there
+/// is only one section, it need not divide: the last ranks' shares end in zeros.
+struct Cut {
+  std::size_t dimension = 0;
+  std::vector<std::int64_t> sections;
+  int shares = 1;
+
+  bool operator==(const Cut&) const = default;
 };
 
 /// A tensor as files hold it, under its Hugging Face name.
@@ -25,15 +37,20 @@ struct NamedTensor {
   std::vector<std::int64_t> shape;
   Initializer initializer;
   bool adapter = false;  ///< A LoRA factor, MODULE.lora_A.weight or MODULE.lora_B.weight; not in the base model.
-  Range elements;        ///< Its place in its parameter.
+  Range elements;        ///< The place of a rank's window of it in its parameter.
+  Cut cut;
+
+  [[nodiscard]] std::int64_t whole_elements() const;
+  [[nodiscard]] Window window(int share) const;
 };
 
-/// One contiguous tensor as the engine sees it: a named tensor, or several that fusion has stacked.
+/// One contiguous tensor as a rank sees it: its window of a named tensor, or several that fusion has stacked.
 struct Parameter {
   std::vector<NamedTensor> parts;
   std::vector<std::int64_t> shape;
   bool trainable = true;
   bool is_buffer = false;  ///< Always frozen, and not counted as a parameter.
+  Axes cut_by;             ///< Ranks along these hold different windows.
 
   [[nodiscard]] std::int64_t elements() const { return parts.back().elements.end; }
   [[nodiscard]] bool decays() const { return shape.size() >= 2; }

@@ -8,29 +8,44 @@
 namespace zt {
 namespace {
 
-std::set<ValueId> selectively_kept(const std::vector<Node>& forward) {
+/// The values that later phases compute again, with their producers.
+std::map<ValueId, Node> find_dropped(const std::vector<Node>& nodes, Recomputation mode) {
+  std::map<ValueId, Node> dropped;
   std::set<ValueId> kept;
-  for (const Node& node : forward) {
+  for (const Node& node : nodes) {
     const Selective rule = traits_of(node).selective;
-    if (rule == Selective::keeps || (rule == Selective::follows_input && kept.contains(node.inputs.front()))) {
-      kept.insert(node.outputs.begin(), node.outputs.end());
+    const bool selected =
+        rule == Selective::keeps || (rule == Selective::follows_input && kept.contains(node.inputs.front()));
+    const bool keeps =
+        mode == Recomputation::none ? rule != Selective::never_kept : mode == Recomputation::selective && selected;
+    for (const ValueId output : node.outputs) {
+      if (output && !keeps) dropped.emplace(output, node);
+      if (keeps) kept.insert(output);
     }
   }
-  return kept;
+  return dropped;
 }
 
+/// Has a phase compute the dropped values that it reads, each just before its first use.
 struct Recomputer {
   UnitDraft& draft;
-  std::map<ValueId, const Node*> dropped;  ///< The forward values that are not kept, with their producers.
+  Phase phase;
+  std::map<ValueId, Node> dropped;
   std::map<ValueId, ValueId> twins;
 
-  /// A value with the same content that the backward phase may read.
+  void run() {
+    for (Node& node : std::exchange(draft.nodes[phase], {})) {
+      for (ValueId& input : node.inputs) input = revive(input);
+      draft.nodes[phase].push_back(std::move(node));
+    }
+  }
+
   ValueId revive(ValueId value) {
     if (!dropped.contains(value)) return value;
     if (!twins.contains(value)) {
-      const Node& producer = *dropped[value];
+      const Node& producer = dropped.at(value);
       for (const ValueId input : producer.inputs) revive(input);
-      draft.append_twin(Phase::backward, producer, twins);
+      draft.append_twin(phase, producer, twins);
     }
     return twins[value];
   }
@@ -56,19 +71,7 @@ void add_evaluation(const Graph& graph, UnitDraft& draft) {
 }
 
 void recompute(UnitDraft& draft, Recomputation mode) {
-  if (mode == Recomputation::none) return;
-  const std::vector<Node>& forward = draft.nodes[Phase::forward];
-  const std::set<ValueId> kept = mode == Recomputation::selective ? selectively_kept(forward) : std::set<ValueId>();
-  Recomputer recomputer{draft};
-  for (const Node& node : forward) {
-    for (const ValueId output : node.outputs) {
-      if (output && !kept.contains(output)) recomputer.dropped[output] = &node;
-    }
-  }
-  for (Node& node : std::exchange(draft.nodes[Phase::backward], {})) {
-    for (ValueId& input : node.inputs) input = recomputer.revive(input);
-    draft.nodes[Phase::backward].push_back(std::move(node));
-  }
+  Recomputer{draft, Phase::backward, find_dropped(draft.nodes[Phase::forward], mode)}.run();
 }
 
 void split_backward(UnitDraft& draft) {
@@ -90,6 +93,13 @@ void split_backward(UnitDraft& draft) {
     }
     draft.nodes[Phase::backward].push_back(std::move(node));
   }
+  std::vector<Node>& sooner = draft.nodes[Phase::backward];
+  Recomputer{draft, Phase::backward_weights, find_dropped(sooner, Recomputation::none)}.run();
+  std::set<ValueId> read;
+  for (const Node& node : sooner) read.insert(node.inputs.begin(), node.inputs.end());
+  std::erase_if(sooner, [&](const Node& node) {
+    return traits_of(node).selective == Selective::never_kept && !read.contains(node.result());
+  });
 }
 
 }  // namespace zt

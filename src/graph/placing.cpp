@@ -30,6 +30,7 @@ struct Block {
   Life life;
   Region region = Region::scratch;
   Range bytes;
+  bool dense = false;  ///< Its rows must follow each other without a gap.
 };
 
 /// An alias between two values: `inner` is to lie within `outer`, from that column on. Unless it is a view, `inner` is
@@ -63,6 +64,7 @@ class Placer {
         for (const ValueId output : node.outputs) {
           if (output) lives_[output] = {time, time, phase, phase};
         }
+        if (traits_of(node).reach == Reach::ranks) transferred_.insert({node.inputs.front(), node.result()});
         const NodeView view{node, draft.values};
         for (const Alias& alias : view.aliases()) overlays_.push_back(overlay_of(view, alias));
         ++time;
@@ -96,7 +98,8 @@ class Placer {
       region = draft_.boundary.at(value);
       life.last = end_time;
     }
-    block_of_[value] = blocks_.add({{value}, draft_.values[value].columns, life, region});
+    block_of_[value] =
+        blocks_.add({{value}, draft_.values[value].columns, life, region, {}, transferred_.contains(value)});
   }
 
   /// Whether two values can both be right if `b` starts `distance` columns after `a`.
@@ -112,7 +115,8 @@ class Placer {
 
   /// Whether `narrow` may move into `wide`, from column `shift` on.
   [[nodiscard]] bool can_merge(const Block& wide, const Block& narrow, std::int64_t shift, bool saves_copy) const {
-    if (shift < 0 || shift + narrow.columns > wide.columns) return false;
+    if (shift < 0 || shift + narrow.columns > wide.columns || (narrow.dense && narrow.columns < wide.columns))
+      return false;
     // A phase changes nothing that an earlier phase or another unit wrote.
     if (wide.life.first < 0 || narrow.life.first < 0 || wide.life.first_phase != narrow.life.first_phase) return false;
     if (is_port(wide.region) || is_port(narrow.region)) {
@@ -149,6 +153,7 @@ class Placer {
     wide.life = {std::min(wide.life.first, narrow.life.first), std::max(wide.life.last, narrow.life.last),
                  wide.life.first_phase, std::max(wide.life.last_phase, narrow.life.last_phase)};
     if (is_port(narrow.region)) wide.region = narrow.region;
+    wide.dense = wide.dense || narrow.dense;
   }
 
   static Region region_for(const Life& life) {
@@ -162,10 +167,11 @@ class Placer {
     std::vector<Block*> waiting;
     for (Block& block : blocks_) {
       if (block.members.empty() || is_port(block.region)) continue;
-      const ValueInfo::Kind kind = draft_.values[block.members.front()].kind;
+      ValueInfo whole = draft_.values[block.members.front()];
       // Long rows start on 16 bytes, or a GPU's products on an odd vocabulary's logits would be several times slower.
-      if (kind == ValueInfo::Kind::activation && block.columns > 1024) block.columns = round_up(block.columns, 8);
-      const ValueInfo whole{kind, block.columns};
+      if (whole.kind == ValueInfo::Kind::activation && block.columns > 1024 && !block.dense)
+        block.columns = round_up(block.columns, 8);
+      whole.columns = block.columns;
       block.region = region_for(block.life);
       block.bytes = {0, round_up(bytes_of(whole, tokens, dtype), alignment_bytes)};
       waiting.push_back(&block);
@@ -184,6 +190,7 @@ class Placer {
   Table<ValueId, std::int64_t> column_of_;
   Table<BlockId, Block> blocks_;
   std::vector<Overlay> overlays_;
+  std::set<ValueId> transferred_;
 };
 
 /// Appends a node, with the copies that make up for the aliases that its operands' places do not have.

@@ -75,6 +75,24 @@ struct PerValue : std::array<T, Count> {
 template <class T>
 using PerPhase = PerValue<Phase, T, phase_count>;
 
+struct RegionSlice {
+  Region region = Region::scratch;
+  Range bytes;
+
+  bool operator==(const RegionSlice&) const = default;
+};
+
+/// A transfer within a phase, among ranks that work on the same rows. All parts are equal.
+struct Redistribution {
+  enum class Kind : std::uint8_t { all_gather, reduce_scatter, all_to_all };
+  Kind kind = Kind::all_gather;
+  Axes axes;
+  DType dtype = DType::f32;
+  RegionSlice from, into;
+
+  bool operator==(const Redistribution&) const = default;
+};
+
 struct PhaseProfile {
   bool runs = false;
   PerRegion<std::uint8_t> reads;
@@ -84,7 +102,10 @@ struct PhaseProfile {
   double flops = 0;
   /// Memory that LibTorch allocates, outside the arena, and has freed when the phase ends. An estimate.
   std::int64_t library_bytes = 0;
+  std::vector<Redistribution> redistributions;  ///< In order. They cut the phase into spans.
+  std::vector<double> span_flops;               ///< If there are any.
 
+  [[nodiscard]] double flops_of(int span) const { return span_flops.empty() ? flops : span_flops.at(span); }
   /// Those that it reads or writes.
   [[nodiscard]] std::vector<Region> regions() const {
     std::vector<Region> touched;

@@ -11,13 +11,16 @@
 
 #include "graph/builder.hpp"
 #include "graph/options.hpp"
+#include "graph/spreading.hpp"
 
 namespace zt {
 
 /// What a token's result depends on.
 enum class Reach : std::uint8_t {
   token,     ///< Its own operands alone, so the head may run the op on a chunk of tokens.
-  sequence,  ///< Also its place in the row, or other tokens.
+  place,     ///< Also its place in the batch.
+  sequence,  ///< Also other tokens, so a rank needs all of them.
+  ranks,     ///< What other ranks hold: the op is a transfer, and its operands are dense.
 };
 
 /// What selective recomputation does with the results.
@@ -25,6 +28,7 @@ enum class Selective : std::uint8_t {
   recomputes,
   keeps,
   follows_input,  ///< They lie where the input did, so they are kept in its place.
+  never_kept,     ///< They are many times the size of the input, so every phase that reads them makes its own.
 };
 
 struct Traits {
@@ -63,6 +67,7 @@ struct NodeView {
 
   [[nodiscard]] bool has(auto name) const { return static_cast<bool>(node[name]); }
   [[nodiscard]] std::int64_t columns(auto name) const { return has(name) ? values[node[name]].columns : 0; }
+  [[nodiscard]] int shares(auto name) const { return values[node[name]].shares; }
   /// Of a parameter.
   [[nodiscard]] std::int64_t rows(auto name) const { return has(name) ? values[node[name]].rows : 0; }
   /// Whether each of these operands that is given has that width.
@@ -96,7 +101,7 @@ struct SizedNode : NodeView {
   Phase phase = Phase::forward;
 
   [[nodiscard]] std::int64_t elements(auto name) const {
-    return (values[node[name]].kind == ValueInfo::Kind::row ? 1 : options.tokens()) * columns(name);
+    return (values[node[name]].kind == ValueInfo::Kind::row ? 1 : options.own_tokens() * shares(name)) * columns(name);
   }
   /// One operation for each element.
   [[nodiscard]] Cost pass_over(auto name) const { return {static_cast<double>(elements(name))}; }
@@ -138,12 +143,18 @@ concept Compilable = requires(const Kind& op, const NodeView& shapes, const Size
   { op.cost(sized) } -> std::same_as<Cost>;
 };
 
-/// An op that a model can use.
 template <class Kind>
 concept Differentiable =
-    Compilable<Kind> && requires(const Kind& op, const SizedNode& sized, const Backward& backward) {
-      { op.saved(sized) } -> std::same_as<Saved>;
-      op.differentiate(backward);
-    };
+    Compilable<Kind> && requires(const Kind& op, const Backward& backward) { op.differentiate(backward); };
+
+/// An op that a model can use.
+template <class Kind>
+concept ForModels = Differentiable<Kind> && requires(const Kind& op, const SizedNode& sized, Spreading& spreading) {
+  { op.saved(sized) } -> std::same_as<Saved>;
+  op.spread(spreading);
+};
+
+/// What a node of Reach::ranks does, but for where its operands lie.
+std::optional<Redistribution> redistribution_of(const Node& node);
 
 }  // namespace zt

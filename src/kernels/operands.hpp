@@ -9,6 +9,7 @@
 #include <initializer_list>
 
 #include "support/dtype.hpp"
+#include "support/random.hpp"
 
 namespace zt {
 
@@ -35,6 +36,12 @@ struct DropoutMask {
   float probability = 0;
   std::uint32_t site = 0;
   const std::uint64_t* row_keys = nullptr;  ///< One for each sequence_length tokens.
+  std::int64_t first = 0;  ///< The number of the call's first token or, in attention, of its first head.
+
+  [[nodiscard]] ZT_PORTABLE std::uint64_t key_of_token(std::int64_t token, std::int64_t sequence_length) const {
+    return dropout_line_key(row_keys[(first + token) / sequence_length], site,
+                            static_cast<std::uint64_t>((first + token) % sequence_length));
+  }
 };
 
 /// Whether each operand that is given has this shape.

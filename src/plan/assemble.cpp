@@ -43,6 +43,25 @@ void add_releases(Program& program, const Lifetimes& lifetimes) {
   program.instructions = std::move(instructions);
 }
 
+/// Spells out the transfers within each phase, and the spans between them.
+void expand_phases(const Inputs& inputs, Program& program) {
+  for (Instruction& instruction : std::exchange(program.instructions, {})) {
+    program.instructions.push_back(std::move(instruction));
+    const auto* compute = std::get_if<Compute>(&program.instructions.back());
+    if (compute == nullptr) continue;
+    const PerRegion<BufferId> buffers = compute->regions;
+    Resume next{compute->unit, compute->phase, compute->micro_batch};
+    for (const auto& [kind, axes, dtype, from, into] : inputs.profile(next.unit, next.phase).redistributions) {
+      const TransferId transfer(program.transfers++);
+      program.instructions.emplace_back(Redistribute{
+          kind, axes, dtype, {buffers[from.region], from.bytes}, {buffers[into.region], into.bytes}, transfer});
+      program.instructions.emplace_back(Wait{transfer});
+      program.instructions.emplace_back(next);
+      ++next.span;
+    }
+  }
+}
+
 }  // namespace
 
 Program assemble(const Inputs& inputs, ProgramDraft& draft) {
@@ -50,6 +69,7 @@ Program assemble(const Inputs& inputs, ProgramDraft& draft) {
   const Lifetimes lifetimes = find_lifetimes(draft.stage, program);
   place_in_arena(draft.stage, draft.rings, lifetimes);
   add_releases(program, lifetimes);
+  expand_phases(inputs, program);
   return program;
 }
 

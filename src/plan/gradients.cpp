@@ -129,7 +129,7 @@ class Reductions {
   };
 
   [[nodiscard]] Axes copies_of(BucketId bucket) const {
-    return inputs_.mesh.spanned(data_axes) - layout_.group_of(bucket).sharding.state;
+    return inputs_.mesh.spanned(layout_.group_of(bucket).sharding.copies());
   }
   [[nodiscard]] BucketView own_gradient(BucketId bucket) const {
     return draft_.stage.own_part(bucket, layout_.group_of(bucket).residents.gradients);

@@ -27,6 +27,8 @@ struct BufferLister {
   }
   void operator()(const Copy& copy) const { into = {copy.from.buffer, copy.into.buffer}; }
   void operator()(const Collective& collective) const { into.push_back(collective.data.buffer); }
+  void operator()(const Redistribute& transfer) const { into = {transfer.from.buffer, transfer.into.buffer}; }
+  void operator()(const Resume& /*resume*/) const {}
   void operator()(const Release& release) const { into.push_back(release.buffer); }
   void operator()(const Wait& /*wait*/) const {}
   void operator()(const Agree& /*agree*/) const {}
@@ -37,7 +39,17 @@ struct Describer {
   const StagePlan& stage;
   const ModelProfile& model;
 
-  std::string operator()(const Compute& compute) const {
+  std::string operator()(const Compute& compute) const { return phase_of(compute); }
+  std::string operator()(const Resume& resume) const {
+    return fmt::format("{}, span {}", phase_of(resume), resume.span);
+  }
+  std::string operator()(const Redistribute& transfer) const {
+    constexpr std::array<std::string_view, 3> verbs{"gather", "reduce", "swap"};
+    const char* along = transfer.axes.has(Axis::tensor) ? "tensor" : "context";
+    return fmt::format("{} activations over the {} ranks", verbs.at(static_cast<std::size_t>(transfer.kind)),
+                       transfer.axes == row_axes ? "context and tensor" : along);
+  }
+  [[nodiscard]] std::string phase_of(const auto& compute) const {
     constexpr std::array<std::string_view, phase_count> phases{"evaluate", "forward", "backward", "backward weights"};
     return fmt::format("{} {}, micro-batch {}", phases.at(static_cast<std::size_t>(compute.phase)),
                        model.units[compute.unit].name, compute.micro_batch);
@@ -70,6 +82,7 @@ struct Describer {
 
 TransferId planner::started_transfer(const Instruction& instruction) {
   if (const auto* collective = std::get_if<Collective>(&instruction)) return collective->transfer;
+  if (const auto* redistribute = std::get_if<Redistribute>(&instruction)) return redistribute->transfer;
   if (const auto* exchange = std::get_if<Exchange>(&instruction)) return exchange->transfer;
   return {};
 }

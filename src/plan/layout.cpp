@@ -11,7 +11,7 @@ Range Layout::owned(BucketId bucket, const Mesh& mesh, int rank) const {
 Range Layout::counted(BucketId bucket, const Mesh& mesh, int rank) const {
   const Range own = owned(bucket, mesh, rank);
   if (group_of(bucket).shared && mesh.stage_of(rank) != 0) return {own.begin, own.begin};
-  const Axes copies = data_axes - group_of(bucket).sharding.state;
+  const Axes copies = group_of(bucket).sharding.copies();
   const std::int64_t share = ceil_div(own.size(), mesh.size(copies));
   return overlap(own, Range{0, share}.shifted(own.begin + (share * mesh.index_in(copies, rank))));
 }

@@ -15,12 +15,14 @@ using GroupId = Id<struct GroupTag>;
 using BucketId = Id<struct BucketTag>;
 using BufferId = Id<struct BufferTag>;
 
-/// The axes that cut what is kept of a parameter. Along the other data-parallel axes, ranks hold copies.
+/// The axes that cut what is kept of a parameter. Along a stage's other axes, ranks hold copies.
 struct Sharding {
   Axes state;      ///< Of the master weights and the optimizer. A rank updates its own part.
   Axes gradients;  ///< Those of the state, or none. If they are cut, each micro-batch's are reduced.
   Axes weights;    ///< Likewise. If they are cut, they are gathered for each use.
+  Axes windows;    ///< Along these, ranks have different windows of the tensors, which the others then cut.
 
+  [[nodiscard]] Axes copies() const { return stage_axes - state - windows; }
   auto operator<=>(const Sharding&) const = default;
 };
 

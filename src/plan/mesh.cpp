@@ -49,8 +49,12 @@ std::vector<int> Mesh::members(Axes axes, int rank) const {
   return ranks;
 }
 
+int Mesh::window_of(Axes axes, int rank) const {
+  return RowRanks{size({Axis::context}), size({Axis::tensor})}.along(axes).column_share(index_in(axes, rank));
+}
+
 Axes Mesh::spanned(Axes axes) const {
-  for (const Axis axis : {Axis::pipeline, Axis::replica, Axis::shard, Axis::ends}) {
+  for (const Axis axis : {Axis::pipeline, Axis::replica, Axis::shard, Axis::context, Axis::tensor, Axis::ends}) {
     if (size({axis}) == 1) axes = axes - Axes{axis};
   }
   return axes;

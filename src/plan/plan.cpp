@@ -25,8 +25,7 @@ constexpr double most_slices = 5e7;
 constexpr double large_bubble = 0.25;
 
 Inputs make_inputs(const Config& config, const ModelProfile& model, int world_size) {
-  const int stages = config.pipeline.stages;
-  expect(stages >= 1 && world_size >= stages && world_size % stages == 0, "the stages share out the ranks evenly");
+  expect(world_size > 0 && world_size % config.ranks_per_replica() == 0, "the replicas share out the ranks evenly");
   expect(config.batch.accumulation_steps >= 1 && model.units.size() >= 2, "a job has a micro-batch, and two ends");
   Inputs inputs{.config = config,
                 .model = model,
@@ -58,7 +57,7 @@ void check_plan_size(const Inputs& inputs) {
   double elements = 0;
   for (const Parameter& parameter : inputs.model.parameters) elements += static_cast<double>(parameter.elements());
   const double rounds = cuts_any(inputs, &Sharding::gradients) ? micro_batches : 1;
-  const double most_buckets = std::min(most_reductions / rounds, most_slices / inputs.mesh.data_ranks());
+  const double most_buckets = std::min(most_reductions / rounds, most_slices / inputs.most_owners());
   const double buckets = elements / static_cast<double>(planner::full_bucket_elements(inputs));
   if (buckets > most_buckets) {
     throw InputError(
@@ -140,10 +139,10 @@ void add_notices(const Inputs& inputs, Plan& plan) {
                     inputs.micro_batches()));
   }
   const std::int64_t bucket = planner::full_bucket_elements(inputs);
-  if (inputs.mesh.data_ranks() > 1 && bucket > inputs.config.zero.reduce_bucket_size) {
+  if (inputs.most_owners() > 1 && bucket > inputs.config.zero.reduce_bucket_size) {
     plan.notices.push_back(
         fmt::format("zero.reduce_bucket_size = {} is less than an aligned slice for each of {} ranks; buckets hold {}",
-                    inputs.config.zero.reduce_bucket_size, inputs.mesh.data_ranks(), bucket));
+                    inputs.config.zero.reduce_bucket_size, inputs.most_owners(), bucket));
   }
   if (const double bubble = bubble_fraction(plan); bubble > large_bubble)
     plan.notices.push_back(bubble_notice(inputs, plan, bubble));
@@ -154,9 +153,12 @@ std::vector<Axes> teams_in(const std::vector<StagePlan>& stages) {
   for (const StagePlan& stage : stages) {
     for (const Program* program : {&stage.share, &stage.train, &stage.evaluate}) {
       for (const Instruction& instruction : program->instructions) {
-        const auto* collective = std::get_if<Collective>(&instruction);
-        if (collective != nullptr && std::ranges::count(teams, collective->axes) == 0)
-          teams.push_back(collective->axes);
+        const auto add_team = [&](const auto& kind) {
+          if constexpr (requires { kind.axes; }) {
+            if (std::ranges::count(teams, kind.axes) == 0) teams.push_back(kind.axes);
+          }
+        };
+        std::visit(add_team, instruction);
       }
     }
   }

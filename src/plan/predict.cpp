@@ -125,7 +125,7 @@ Prediction predict(const Plan& plan, const Config& config, const ModelProfile& m
     prediction.ranks.push_back({.rank = rank, .stage = plan.mesh.stage_of(rank)});
   }
   for (int stage = 0; stage < plan.mesh.stages(); ++stage) {
-    const auto ranks = std::span(prediction.ranks).subspan(plan.mesh.first_rank_of(stage), plan.mesh.data_ranks());
+    const auto ranks = std::span(prediction.ranks).subspan(plan.mesh.first_rank_of(stage), plan.mesh.stage_ranks());
     add_memory(plan.stages[stage], plan.mesh, model, fixed_bytes, ranks);
     if (cuda) add_gpu_overhead(plan, config, model, ranks);
     add_ownership(plan.stages[stage], plan.mesh, ranks);

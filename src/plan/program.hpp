@@ -50,7 +50,8 @@ struct GradientTarget {
   bool overwrite = false;  ///< This is the first contribution: the memory holds nothing, and needs no zeroing.
 };
 
-/// Runs one phase of a unit on a micro-batch.
+/// Runs one phase of a unit on a micro-batch, or the first span of one that has redistributions. Each of those then
+/// follows as a Redistribute, its Wait, and a Resume.
 struct Compute {
   UnitId unit;
   Phase phase = Phase::forward;
@@ -58,6 +59,32 @@ struct Compute {
   PerRegion<BufferId> regions;            ///< Those that the phase reads or writes.
   std::vector<GroupBuffer> weights;       ///< Covers the phase's weights.
   std::vector<GradientTarget> gradients;  ///< One for each of the phase's gradients.
+};
+
+/// Runs the next span of the last Compute's phase, on the same buffers.
+struct Resume {
+  UnitId unit;
+  Phase phase = Phase::forward;
+  int micro_batch = 0;
+  int span = 1;
+
+  bool operator==(const Resume&) const = default;
+};
+
+struct BufferSlice {
+  BufferId buffer;
+  Range bytes;
+
+  bool operator==(const BufferSlice&) const = default;
+};
+
+/// Starts a collective on activations, in equal parts.
+struct Redistribute {
+  Redistribution::Kind kind = Redistribution::Kind::all_gather;
+  Axes axes;
+  DType dtype = DType::f32;
+  BufferSlice from, into;
+  TransferId transfer;
 };
 
 /// How much of a bucket an operand is.
@@ -130,7 +157,8 @@ struct Update {
   BucketId bucket;
 };
 
-using Instruction = std::variant<Compute, Collective, Copy, Exchange, Wait, Release, Agree, Update>;
+using Instruction =
+    std::variant<Compute, Collective, Copy, Exchange, Wait, Release, Agree, Update, Redistribute, Resume>;
 
 /// It starts and ends with no transfer in flight and no transient buffer alive, and ends with all resident weights
 /// current.

@@ -110,7 +110,7 @@ struct GroupBuilder {
     const std::int64_t full = full_bucket_elements(inputs);
     std::int64_t begin = end();
     for (const ParamId tensor : tensors) place(tensor);
-    layout.groups[id].elements = begin + round_up(end() - begin, inputs.mesh.data_ranks() * alignment_elements(inputs));
+    layout.groups[id].elements = begin + round_up(end() - begin, inputs.most_owners() * alignment_elements(inputs));
     while (begin < end()) {
       const std::int64_t size = ((end() - begin - 1) % full) + 1;
       std::vector<std::int64_t> bounds(count + 1);
@@ -222,14 +222,18 @@ void add_residents(const Inputs& inputs, const std::vector<GroupId>& groups, Sta
 
 void distribute(Inputs& inputs, int world_size) {
   const int stage = inputs.config.zero.stage;
-  const int data_ranks = world_size / inputs.config.pipeline.stages;
+  const int data_ranks = world_size / inputs.config.ranks_per_replica();
   int shards = inputs.config.zero.shard_size > 0 ? inputs.config.zero.shard_size : data_ranks;
   if (stage == 0) shards = 1;
   expect(data_ranks % shards == 0, "the data-parallel ranks form whole groups");
-  inputs.mesh.sizes = {inputs.config.pipeline.stages, data_ranks / shards, shards};
-  const auto cut_from = [&](int lowest) { return stage >= lowest ? inputs.mesh.spanned({Axis::shard}) : Axes{}; };
-  inputs.shardings.assign(inputs.model.parameters.size(),
-                          {.state = cut_from(1), .gradients = cut_from(2), .weights = cut_from(3)});
+  const RowRanks& parallel = inputs.config.parallel;
+  inputs.mesh.sizes = {inputs.config.pipeline.stages, data_ranks / shards, shards, parallel.context, parallel.tensor};
+  for (const Parameter& parameter : inputs.model.parameters) {
+    const Axes owners = inputs.mesh.spanned({Axis::shard, Axis::context}) - parameter.cut_by;
+    const auto cut_from = [&](int lowest) { return stage >= lowest ? owners : Axes{}; };
+    inputs.shardings.add(
+        {.state = cut_from(1), .gradients = cut_from(2), .weights = cut_from(3), .windows = parameter.cut_by});
+  }
 }
 
 std::vector<std::string> optimizer_state_of(const OptimizerConfig& optimizer) {
@@ -239,7 +243,7 @@ std::vector<std::string> optimizer_state_of(const OptimizerConfig& optimizer) {
 }
 
 std::int64_t full_bucket_elements(const Inputs& inputs) {
-  return largest_bucket(inputs, inputs.mesh.data_ranks() * alignment_elements(inputs));
+  return largest_bucket(inputs, inputs.most_owners() * alignment_elements(inputs));
 }
 
 void shard_stage(const Inputs& inputs, StagePlan& stage) {

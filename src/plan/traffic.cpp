@@ -18,7 +18,10 @@ struct Parts {
 std::map<Axes, std::vector<Parts>> count_parts(const StagePlan& stage, const Mesh& mesh,
                                                std::span<const RankPrediction> ranks) {
   std::map<std::tuple<Axes, Collective::Kind, BucketId, bool>, std::int64_t> bytes_per_element;
+  std::map<Axes, std::int64_t> activation_bytes;  // For each peer.
   for (const Instruction& instruction : stage.train.instructions) {
+    if (const auto* one = std::get_if<Redistribute>(&instruction))
+      activation_bytes[one->axes] += std::max(one->from.bytes.size(), one->into.bytes.size()) / mesh.size(one->axes);
     if (const auto* one = std::get_if<Collective>(&instruction)) {
       const bool whole = one->kind == Collective::Kind::all_reduce && one->data.extent == Extent::whole;
       bytes_per_element[{one->axes, one->kind, one->bucket, whole}] += size_of(stage.buffers[one->data.buffer].dtype);
@@ -26,6 +29,7 @@ std::map<Axes, std::vector<Parts>> count_parts(const StagePlan& stage, const Mes
   }
   constexpr std::array fields{&Parts::gathered, &Parts::scattered, &Parts::summed};
   std::map<Axes, std::vector<Parts>> teams;
+  for (const auto& [axes, bytes] : activation_bytes) teams[axes].assign(ranks.size(), {.gathered = bytes});
   for (const auto& [key, width] : bytes_per_element) {
     const auto& [axes, kind, bucket, whole] = key;
     std::vector<Parts>& parts = teams.try_emplace(axes, ranks.size()).first->second;
@@ -77,7 +81,8 @@ void add_traffic(const StagePlan& stage, const Mesh& mesh, int ranks_per_node, s
   std::int64_t collectives = mesh.world_size() > 1 ? 1 : 0;
   std::map<int, std::int64_t> bytes_by_stage;
   for (const Instruction& instruction : stage.train.instructions) {
-    if (std::holds_alternative<Collective>(instruction)) ++collectives;
+    if (std::holds_alternative<Collective>(instruction) || std::holds_alternative<Redistribute>(instruction))
+      ++collectives;
     if (const auto* exchange = std::get_if<Exchange>(&instruction)) {
       for (const auto& [buffer, peer] : exchange->sends) {
         bytes_by_stage[peer] += stage.buffers[buffer].elements * size_of(stage.buffers[buffer].dtype);

@@ -88,7 +88,7 @@ void check_collectives(int rank, Communicator& communicator, Case test) {
   const Range own = test.part(rank);
   for (const Ticket ticket : {
            communicator.all_reduce(Team::world, reduced.all()),
-           communicator.reduce_scatter(Team::world, scattered.all(), test.bounds),
+           communicator.reduce_scatter(Team::world, scattered.all(), scattered.all().slice(own), test.bounds),
            communicator.all_gather(Team::world, in_place.all().slice(own), in_place.all(), test.bounds),
            communicator.all_gather(Team::world, test.inputs[rank].all().slice(own), gathered.all(), test.bounds),
        }) {
@@ -224,7 +224,9 @@ TEST_CASE("the hostile communicator leaves NaN in the parts that a reduce-scatte
   std::vector<std::vector<float>> values(2, {1, 2});
   const Bounds bounds{0, 1, 2};
   run_hostile(all_teams(2), 0, [&](int rank, Communicator& communicator) {
-    communicator.wait(communicator.reduce_scatter(Team::world, {values[rank].data(), DType::f32, 2}, bounds));
+    const Elements whole{values[rank].data(), DType::f32, 2};
+    communicator.wait(
+        communicator.reduce_scatter(Team::world, whole, whole.slice({bounds[rank], bounds[rank + 1]}), bounds));
   });
   CHECK((values[0][0] == 2 && std::isnan(values[0][1]) && std::isnan(values[1][0]) && values[1][1] == 4));
 }

@@ -170,7 +170,8 @@ class HostileCommunicator final : public QueueingCommunicator {
     meeting_->inputs[transfer.member] = copy_of(transfer.kind == Kind::all_gather ? transfer.part : transfer.whole);
     if (transfer.kind == Kind::all_reduce) poison(transfer.whole);
     if (transfer.kind == Kind::reduce_scatter) {
-      poison(transfer.whole.slice({0, transfer.bounds.back() - transfer.bounds.front()}));
+      const bool in_place = transfer.part.data == transfer.part_of(transfer.member).data;
+      poison(in_place ? transfer.whole.slice({0, transfer.bounds.back() - transfer.bounds.front()}) : transfer.part);
     }
   }
 
@@ -181,7 +182,7 @@ class HostileCommunicator final : public QueueingCommunicator {
     }
     const Range range =
         transfer.kind == Kind::all_reduce ? Range{0, transfer.whole.count} : transfer.range_of(transfer.member);
-    const Elements result = transfer.whole.slice(range);
+    const Elements result = transfer.kind == Kind::all_reduce ? transfer.whole : transfer.part;
     const auto term = [&](int member) {
       return Elements{meeting_->inputs.at(member).data(), result.dtype, transfer.whole.count}.slice(range);
     };

@@ -94,7 +94,8 @@ TEST_CASE("NCCL reduces and gathers equal parts natively, and uneven ones part b
   std::vector<NcclCalls> calls(3);
   for (int member = 0; member < 3; ++member) {
     std::iota(wholes[member].begin(), wholes[member].end(), 100.0F * static_cast<float>(member));
-    calls[member] = reduce_scatter_calls(member, elements_of(wholes[member]), split.bounds);
+    calls[member] = reduce_scatter_calls(member, elements_of(wholes[member]),
+                                         elements_of(wholes[member]).slice(part(member)), split.bounds);
   }
   CHECK(play(calls) == split.collectives);
 
@@ -112,7 +113,7 @@ TEST_CASE("NCCL is not called for transfers without elements") {
   const std::vector<std::int64_t> bounds{5, 5, 5};
   const std::vector<Parcel> nothing{{{}, 1}};
   CHECK(all_reduce_calls({}).empty());
-  CHECK(reduce_scatter_calls(1, {}, bounds).empty());
+  CHECK(reduce_scatter_calls(1, {}, {}, bounds).empty());
   CHECK(all_gather_calls(1, {}, {}, bounds).empty());
   CHECK(exchange_calls(nothing, nothing).empty());
 }

@@ -39,6 +39,17 @@ TEST_CASE("the engine trains on a GPU's terms, with the CUDA kernels and replaye
   CHECK_THAT(difference(ours, train_in_process(bench.job(1, small + variant))), Catch::Matchers::Equals(""));
 }
 
+TEST_CASE("the CUDA kernels train, in replayed spans on context and tensor ranks, what a CPU trains") {
+  const Settings model =
+      small + Settings{"model.num_attention_heads=4", "model.intermediate_size=20", "data.sequence_length=8",
+                       "model.attention_dropout=0.2", "model.attention_bias=true"};
+  const Settings layout{"parallel.tensor=2", "parallel.context=2", "compile.mode=reduce-overhead"};
+  const Workbench bench;
+  CHECK_THAT(
+      difference(train_in_process(bench.job(4, model + layout), on_fenced_gpu), train_in_process(bench.job(1, model))),
+      Catch::Matchers::Equals(""));
+}
+
 TEST_CASE("examples in 16 bits go through flash attention if they are packed, else through cuDNN, and follow fp32") {
   const auto [dtype, pack] =
       GENERATE(std::pair<std::string, bool>("bf16", true), std::pair<std::string, bool>("fp16", true),

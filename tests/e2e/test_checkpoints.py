@@ -7,8 +7,6 @@ import pytest
 from harness import ROOT, Run, assert_close, assert_same_run, tiny_settings, train, write_tokens, zerotrain
 from kills import survive_kills
 
-FIXTURE = ROOT / "tests/checkpoint/format-1"
-
 
 @pytest.fixture(scope="module")
 def finished_once(tmp_path_factory):
@@ -199,9 +197,11 @@ def test_checkpoint_from_branches_a_run(finished_once, tmp_path):
     assert run.weight_bytes == original.weight_bytes
 
 
-def test_a_checkpoint_of_format_1_still_exports_and_resumes(tmp_path):
-    expected = json.loads((FIXTURE / "expected.json").read_text())
-    folder = shutil.copytree(FIXTURE, tmp_path / "fixture")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_format_still_exports_and_resumes(tmp_path, version):
+    fixture = ROOT / f"tests/checkpoint/format-{version}"
+    expected = json.loads((fixture / "expected.json").read_text())
+    folder = shutil.copytree(fixture, tmp_path / "fixture")
     zerotrain("export", folder / "out", "--to", tmp_path / "model")
     weights = (tmp_path / "model/model.safetensors").read_bytes()
     data = weights[8 + int.from_bytes(weights[:8], "little") :]

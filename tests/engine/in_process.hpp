@@ -103,8 +103,11 @@ inline void collect_weights(const RankState& memory, Device& device, Weights& we
     std::vector<std::byte> bytes(saved.memory[i].bytes());
     device.download(saved.memory[i].data, bytes);
     std::vector<float>& tensor = weights[piece.name];
-    tensor.resize(std::max<std::size_t>(tensor.size(), piece.elements.end), NAN);
-    convert_on_host(bytes.data(), piece.dtype, {&tensor[piece.elements.begin], DType::f32, piece.elements.size()});
+    tensor.resize(std::max<std::size_t>(tensor.size(), piece.window.index_at(piece.elements.end - 1) + 1), NAN);
+    piece.window.for_each_run(piece.elements, [&](Range indices, Range places) {
+      convert_on_host(&bytes[(places.begin - piece.elements.begin) * size_of(piece.dtype)], piece.dtype,
+                      {&tensor[indices.begin], DType::f32, indices.size()});
+    });
   }
 }
 
@@ -159,7 +162,8 @@ inline double distance(const std::vector<float>& a, const std::vector<float>& b)
 }
 
 /// The first way in which two runs differ by more than rounding, or nothing. Each comparison fails on a NaN.
-inline std::string difference(const Outcome& ours, const Outcome& expected) {
+/// `rounding` is a share of the weights, for models with updates that are hardly larger than that.
+inline std::string difference(const Outcome& ours, const Outcome& expected, double rounding = 0) {
   const auto close = [](double a, double b) { return std::abs(a - b) <= 1e-4 * std::abs(b); };
   for (const std::vector<StepResult>& steps : ours.steps_by_rank) {
     for (std::size_t i = 0; i < expected.steps().size(); ++i) {
@@ -173,7 +177,8 @@ inline std::string difference(const Outcome& ours, const Outcome& expected) {
   if (!close(ours.validation_loss, expected.validation_loss)) return "the validation loss";
   for (const auto& [name, wanted] : expected.end) {
     if (ours.start.at(name) != expected.start.at(name)) return "the start of " + name;
-    if (!(distance(ours.end.at(name), wanted) <= 1e-3 * distance(wanted, expected.start.at(name))))
+    if (!(distance(ours.end.at(name), wanted) <= (1e-3 * distance(wanted, expected.start.at(name))) +
+                                                     (rounding * distance(wanted, std::vector<float>(wanted.size())))))
       return "the update of " + name;
   }
   return {};

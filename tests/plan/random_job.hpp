@@ -4,6 +4,8 @@
 
 #include <fmt/ranges.h>
 
+#include <cstdlib>
+
 #include "models/models.hpp"
 #include "support/random.hpp"
 #include "tests/plan/synthetic.hpp"
@@ -12,9 +14,15 @@ namespace zt::synthetic {
 
 struct RandomJob {
   Config config;
+  Model model;
   CompiledModel compiled;
   int world_size = 1;
 };
+
+/// scripts/random-jobs asks for the long sweeps.
+inline std::uint64_t sweep_size(std::uint64_t quick, std::uint64_t whole) {
+  return std::getenv("ZEROTRAIN_LONG_SWEEPS") != nullptr ? whole : quick;
+}
 
 /// Seeded choices.
 struct Dice {
@@ -72,8 +80,31 @@ inline void draw_model(Dice& dice, int blocks, Config& config) {
   if (dice.one_in(4)) model.freeze.emplace_back(model.type == "gpt2" ? "*.w[tp]e.*" : "*.embed_tokens.*");
 }
 
-/// A job of up to 64 ranks that can be planned, with every setting drawn from the seed.
-inline RandomJob random_job(std::uint64_t seed) {
+/// Splits rows and blocks, and widens the model to suit.
+inline void draw_parallel(Dice& dice, Config& config) {
+  const RowRanks ranks = config.parallel =
+      dice.among<RowRanks>({{1, 2}, {2, 1}, {2, 2}, {1, 3}, {3, 1}, {1, 4}, {3, 2}, {2, 3}});
+  ModelConfig& model = config.model;
+  const auto set = [&](const char* key, int value) { model.keys[key] = std::to_string(value); };
+  const int heads = ranks.size() * dice.between(1, 2);
+  set("num_attention_heads", heads);
+  set(model.type == "gpt2" ? "n_inner" : "intermediate_size", ranks.tensor * dice.between(1, 9));
+  if (model.type == "gpt2") set("hidden_size", heads * dice.between(2, 4));
+  if (model.type != "gpt2") set("num_key_value_heads", dice.among({1, ranks.context, ranks.tensor, heads}));
+  if (model.type == "qwen3_5") {
+    set("linear_num_key_heads", ranks.size());
+    set("linear_num_value_heads", heads);
+  }
+  if (config.compile == CompileMode::off) config.compile = CompileMode::reduce_overhead;
+  config.data.sequence_length = std::int64_t{ranks.size()} * dice.between(2, 7);
+  config.batch.micro_size = dice.between(1, 3);
+}
+
+enum class Over : std::uint8_t { data_and_pipeline, all_axes };
+
+/// A job that can be planned, with every setting drawn from the seed. It has up to 64 ranks, before [parallel].
+inline RandomJob random_job(std::uint64_t seed, Over axes = Over::data_and_pipeline,
+                            void (*adjust)(Config&) = nullptr) {
   Dice dice{.seed = mix(seed, 0x10bU)};
   const int stages = dice.among({1, 1, 2, 2, 2, 3, 3, 4, 5, 8});
   const int replicas = dice.one_in(8) ? dice.between(1, 64 / stages) : dice.among({1, 2, 3, 4, 4, 6});
@@ -109,12 +140,16 @@ inline RandomJob random_job(std::uint64_t seed) {
   made.optimizer.type = dice.one_in(4) ? OptimizerType::sgd : OptimizerType::adamw;
   made.optimizer.momentum = dice.one_in(2) ? 0.9 : 0.0;
 
+  if (axes == Over::all_axes) draw_parallel(dice, made);
+  made.batch.global_size = made.batch.micro_size * made.batch.accumulation_steps * replicas;
+  if (adjust != nullptr) adjust(made);
+
   Problems problems;
-  const std::optional<Model> model = build_model(made, {}, problems);
+  const Model model = build_model(made, {}, problems).value_or(Model{});
   problems.raise_if_any();
   CompileOptions options = compile_options(made, std::nullopt, 1);
   options.loss_chunk_tokens = dice.among({0, 5});
-  return {std::move(made), compile(model.value_or(Model{}), options), stages * replicas};
+  return {made, model, compile(model, options), made.ranks_per_replica() * replicas};
 }
 
 }  // namespace zt::synthetic

@@ -6,11 +6,11 @@
 using namespace zt;
 using namespace zt::synthetic;
 
-TEST_CASE("2,000 random jobs of up to 64 ranks pass the verifier, and their predictions hold what the model needs") {
+TEST_CASE("random jobs pass the verifier, and their predictions hold what the model needs") {
   int most_ranks = 0;
-  for (std::uint64_t seed = 0; seed < 2000; ++seed) {
+  for (std::uint64_t seed = 0; seed < sweep_size(1500, 7500); ++seed) {
     INFO("seed " << seed);
-    const RandomJob job = random_job(seed);
+    const RandomJob job = random_job(seed, seed % 3 == 0 ? Over::data_and_pipeline : Over::all_axes);
     const ModelProfile& model = job.compiled.profile;
     const Plan plan = make_plan(job.config, model, job.world_size);
     REQUIRE_NOTHROW(verify(plan, job.compiled));
@@ -24,8 +24,9 @@ TEST_CASE("2,000 random jobs of up to 64 ranks pass the verifier, and their pred
     std::int64_t weights = 0;
     std::int64_t trained = 0;
     for (const Parameter& parameter : model.parameters) {
-      weights += parameter.elements();
-      trained += parameter.trainable ? parameter.elements() : 0;
+      const std::int64_t with_padding = parameter.elements() * parameter.parts.front().cut.shares;
+      weights += with_padding;
+      trained += parameter.trainable ? with_padding : 0;
     }
     RankPrediction all;
     for (const RankPrediction& rank : prediction.ranks) {
@@ -44,5 +45,5 @@ TEST_CASE("2,000 random jobs of up to 64 ranks pass the verifier, and their pred
     // Each replica but its owner sends an element's gradient and is sent its weight, in 2 bytes or more.
     REQUIRE(all.bytes_sent_per_step >= trained * 4 * (replicas - 1));
   }
-  CHECK(most_ranks == 64);
+  CHECK(most_ranks > 64);
 }

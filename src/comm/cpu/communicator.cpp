@@ -73,19 +73,17 @@ class Collectives {
   void reduce_scatter(const Transfer& transfer, const std::vector<int>& team) {
     const Elements own = transfer.part_of(transfer.member);
     const std::int64_t piece_elements = static_cast<std::int64_t>(piece_bytes) / size_of(own.dtype);
-    const auto piece_at = [&](std::int64_t begin) {
-      return own.slice({begin, std::min(begin + piece_elements, own.count)});
-    };
+    const auto piece_at = [&](std::int64_t begin) { return Range{begin, std::min(begin + piece_elements, own.count)}; };
     for (int member = 0; member < std::ssize(team); ++member) {
       if (member != transfer.member) routes_[team[member]]->send(team[member], bytes_of(transfer.part_of(member)));
     }
     for (std::int64_t begin = 0; begin < own.count; begin += piece_elements) {
       for (const int rank : team) {
-        if (routes_[rank]) routes_[rank]->expect_piece(rank, bytes_of(piece_at(begin)).size());
+        if (routes_[rank]) routes_[rank]->expect_piece(rank, bytes_of(own.slice(piece_at(begin))).size());
       }
     }
     for (std::int64_t begin = 0; begin < own.count; begin += piece_elements) {
-      sum_piece(piece_at(begin), team, transfer.member);
+      sum_piece(own.slice(piece_at(begin)), transfer.part.slice(piece_at(begin)), team, transfer.member);
     }
     finish();
   }
@@ -101,8 +99,8 @@ class Collectives {
     }
   }
 
-  /// Leaves ((m0 + m1) + m2) + ... in `own`.
-  void sum_piece(Elements own, const std::vector<int>& team, int own_member) {
+  /// Leaves ((m0 + m1) + m2) + ... in `result`, which may be `own`.
+  void sum_piece(Elements own, Elements result, const std::vector<int>& team, int own_member) {
     // Addition commutes, so the second member too can start from its own values, with no copy.
     const int first = own_member == 1 ? 1 : 0;
     Elements sum = own;
@@ -113,7 +111,7 @@ class Collectives {
     for (int added = 1; added < std::ssize(team); ++added) {
       const int member = added == first ? 0 : added;
       const bool last = added + 1 == std::ssize(team);
-      const Elements into = last ? own : Elements{partial_sum_.get(), sum_dtype(own.dtype), own.count};
+      const Elements into = last ? result : Elements{partial_sum_.get(), sum_dtype(own.dtype), own.count};
       if (member == own_member) {
         add_term(sum, own, into);
       } else {
@@ -122,6 +120,7 @@ class Collectives {
       }
       sum = into;
     }
+    copy(sum, result);
   }
 
   void all_gather(const Transfer& transfer, const std::vector<int>& team) {

@@ -86,8 +86,8 @@ class NcclCommunicator final : public Communicator {
 
   Ticket all_reduce(Team team, Elements whole) override { return start(team, all_reduce_calls(whole)); }
 
-  Ticket reduce_scatter(Team team, Elements whole, std::span<const std::int64_t> bounds) override {
-    return start(team, reduce_scatter_calls(group_of(team).getRank(), whole, bounds));
+  Ticket reduce_scatter(Team team, Elements whole, Elements part, std::span<const std::int64_t> bounds) override {
+    return start(team, reduce_scatter_calls(group_of(team).getRank(), whole, part, bounds));
   }
 
   Ticket all_gather(Team team, Elements part, Elements whole, std::span<const std::int64_t> bounds) override {

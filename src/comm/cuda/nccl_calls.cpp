@@ -33,10 +33,10 @@ NcclCalls all_reduce_calls(Elements whole) {
   return whole.count == 0 ? NcclCalls{} : NcclCalls{{Kind::all_reduce, whole, whole}};
 }
 
-NcclCalls reduce_scatter_calls(int member, Elements whole, std::span<const std::int64_t> bounds) {
+NcclCalls reduce_scatter_calls(int member, Elements whole, Elements part, std::span<const std::int64_t> bounds) {
   expect(whole.count == bounds.back() - bounds.front(), "the parts make up the whole");
-  if (whole.count > 0 && has_equal_parts(bounds))
-    return {{Kind::reduce_scatter, whole, part_of(whole, bounds, member)}};
+  if (whole.count > 0 && has_equal_parts(bounds)) return {{Kind::reduce_scatter, whole, part}};
+  expect(part.count == 0 || part.data == part_of(whole, bounds, member).data, "unequal parts are summed in place");
   NcclCalls calls;
   add_call_for_each_part(calls, Kind::reduce, whole, bounds);
   return calls;

@@ -25,7 +25,7 @@ using NcclCalls = std::vector<NcclCall>;
 
 NcclCalls all_reduce_calls(Elements whole);
 /// `member` is the caller's index in the team.
-NcclCalls reduce_scatter_calls(int member, Elements whole, std::span<const std::int64_t> bounds);
+NcclCalls reduce_scatter_calls(int member, Elements whole, Elements part, std::span<const std::int64_t> bounds);
 NcclCalls all_gather_calls(int member, Elements part, Elements whole, std::span<const std::int64_t> bounds);
 NcclCalls exchange_calls(std::span<const Parcel> sends, std::span<const Parcel> receives);
 

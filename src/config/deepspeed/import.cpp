@@ -169,7 +169,11 @@ void convert_zero(Conversion& job) {
   }
 }
 
-void convert_pipeline(Conversion& job) {
+void convert_parallelism(Conversion& job) {
+  job.take_if_same("tensor_parallel.autotp_size", Datum::of_integer(0));
+  if (const Datum* size = job.find("tensor_parallel.autotp_size"); size != nullptr && schema::as_whole(*size) != 0)
+    job.carry("tensor_parallel.autotp_size", "parallel.tensor");
+  job.carry("sequence_parallel_size", "parallel.context");
   job.carry("pipeline.stages", "pipeline.stages");
   job.take_if_same("pipeline.partition", Datum::of_text("best"));
   if (const Datum* method = job.find("pipeline.partition"); method != nullptr && method->text != "best") {
@@ -249,7 +253,7 @@ DeepSpeedImport import_deepspeed(std::string_view json, std::string_view where) 
   convert_clipping(job, result.notices);
   convert_scheduler(job, result.notices);
   convert_zero(job);
-  convert_pipeline(job);
+  convert_parallelism(job);
   convert_precision(job);
   result.toml = heading(job) + commented_toml(job.lines());
   result.not_carried = job.not_carried(where);

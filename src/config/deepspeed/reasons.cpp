@@ -50,7 +50,7 @@ constexpr auto reasons = std::to_array<Reason>({
     {"nesterov dampening", "SGD has plain momentum only"},
     {"last_batch_iteration", "a run resumes its schedule from its checkpoint"},
     {"dataloader_drop_last", "a step that passes the end of the data runs on into the next epoch"},
-    {"tensor_parallel sequence_parallel_size", "there is no tensor or sequence parallelism; use ZeRO-3 or a pipeline"},
+    {"tensor_parallel", "parallel.tensor is the only setting of tensor parallelism"},
 });
 
 }  // namespace

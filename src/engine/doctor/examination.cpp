@@ -113,7 +113,8 @@ std::string_view wrong_transfer(Device& device, Communicator& communicator, int 
     for (int member = 1; member <= ranks; ++member) bounds.push_back((member * part) - (member < ranks ? skew : 0));
     const Numbers numbers(device, count, value_on(rank));
     const Elements whole = numbers.elements();
-    communicator.wait(communicator.reduce_scatter(Team::world, whole, bounds));
+    communicator.wait(
+        communicator.reduce_scatter(Team::world, whole, whole.slice({bounds[rank], bounds[rank + 1]}), bounds));
     communicator.wait(
         communicator.all_gather(Team::world, whole.slice({bounds[rank], bounds[rank + 1]}), whole, bounds));
     judge(skew == 0 ? "reduce-scatter and all-gather" : "uneven reduce-scatter and all-gather", numbers.are(sum));

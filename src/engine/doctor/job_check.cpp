@@ -21,7 +21,8 @@ constexpr std::size_t most_faults_shown = 8;
 /// What one rank's weights of one tensor did over the steps.
 struct Change {
   std::string tensor;
-  Range elements;  ///< Within the tensor.
+  Window window;
+  Range elements;  ///< Within the window.
   std::vector<float> start, update;
 };
 
@@ -31,19 +32,17 @@ struct Outcome {
 };
 
 /// The weights that this rank updates. Replicas that each update all of them are thus all checked.
-std::vector<Change> owned_weights(const RankState& memory, const Parameters& parameters, Device& device) {
+std::vector<Change> owned_weights(const RankState& memory, Device& device) {
   std::vector<Change> found;
   for (const BucketId bucket : memory.stage().layout.buckets.ids()) {
-    for (const StateSlice& slice : memory.owned(bucket)) {
-      for (const NamedTensor& tensor : parameters[slice.parameter].parts) {
-        const Range shared = overlap(tensor.elements, slice.elements);
-        if (shared.empty()) continue;
-        const Elements weights = slice.most_exact_weights().slice(shared.shifted(-slice.elements.begin));
-        std::vector<std::byte> stored(weights.bytes());
-        device.download(weights.data, stored);
-        found.push_back({tensor.name, shared.shifted(-tensor.elements.begin), std::vector<float>(shared.size())});
-        convert_on_host(stored.data(), weights.dtype, {found.back().start.data(), DType::f32, shared.size()});
-      }
+    const SavedPieces owned = memory.pieces_of(memory.owned(bucket));
+    for (std::size_t i = 0; i < owned.pieces.size(); ++i) {
+      const Piece& piece = owned.pieces[i];
+      if (piece.kind != weights_kind) continue;
+      std::vector<std::byte> stored(owned.memory[i].bytes());
+      device.download(owned.memory[i].data, stored);
+      found.push_back({piece.name, piece.window, piece.elements, std::vector<float>(piece.elements.size())});
+      convert_on_host(stored.data(), piece.dtype, {found.back().start.data(), DType::f32, piece.elements.size()});
     }
   }
   return found;
@@ -58,7 +57,7 @@ Outcome train_from_random_start(const Job& job, Session& session, const RankDevi
   trainer.memory().load(nullptr, false, job.config.run.seed);
   session.set_activity(RankPhase::connecting);
   trainer.share_weights();
-  const auto weights = [&] { return owned_weights(trainer.memory(), job.profile().parameters, *devices.device); };
+  const auto weights = [&] { return owned_weights(trainer.memory(), *devices.device); };
   Outcome outcome{.changes = weights()};
   while (state.step < job.last_step) {
     const Verdict verdict = trainer.step(state, job.config.optimizer.lr).verdict;
@@ -127,7 +126,10 @@ double length_of(std::span<const float> values) {
 
 /// Relative to this part's own update or, where that happens to be small, to its share of the tensor's.
 double error_of(const Change& change, std::span<const float> whole) {
-  const std::span<const float> wanted = whole.subspan(change.elements.begin, change.elements.size());
+  std::vector<float> wanted;
+  change.window.for_each_run(change.elements, [&](Range indices, Range /*places*/) {
+    wanted.insert(wanted.end(), whole.begin() + indices.begin, whole.begin() + indices.end);
+  });
   std::vector<float> excess;
   for (std::size_t i = 0; i < wanted.size(); ++i) {
     // An update is only as exact as the weight that it was added to.
@@ -176,9 +178,10 @@ std::string describe(const Job& job, const Device& device) {
   const Config& config = job.config;
   const Mesh& mesh = job.plan.mesh;
   const std::string stages = fmt::format(", {} stages ({})", mesh.stages(), value_text(config, "pipeline.schedule"));
-  return report_line("job", fmt::format("{} x {}: {}{}, {}, compile {}", mesh.world_size(), device.name(),
-                                        describe_zero(config), mesh.stages() > 1 ? stages : "",
-                                        name_of(config.precision.dtype), value_text(config, "compile.mode"))) +
+  return report_line("job",
+                     fmt::format("{} x {}: {}{}{}, {}, compile {}", mesh.world_size(), device.name(),
+                                 describe_zero(config), describe_parallel(config), mesh.stages() > 1 ? stages : "",
+                                 name_of(config.precision.dtype), value_text(config, "compile.mode"))) +
          report_line("shrunken",
                      fmt::format("{} with {} parameters; {} of {} {}rows x {} tokens", job.model.type,
                                  format_count(static_cast<double>(count_parameters(job.model.parameters).all)),

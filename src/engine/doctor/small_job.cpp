@@ -12,7 +12,6 @@ namespace {
 
 constexpr std::int64_t steps = 3;
 
-/// Random tokens. Where rows are packed, each has some examples, of which only the later tokens are labelled.
 class MadeUpRows final : public Dataset {
  public:
   MadeUpRows(std::int64_t length, std::int64_t vocab_size, bool packed)
@@ -71,8 +70,8 @@ void shrink_batch(Config& config) {
   batch.micro_size = std::min<std::int64_t>(batch.micro_size, 2);
   batch.accumulation_steps = std::min(batch.accumulation_steps, std::int64_t{2} * config.pipeline.stages);
   batch.global_size = batch.micro_size * batch.accumulation_steps * replicas;
-  config.data.sequence_length =
-      std::min(config.data.sequence_length, std::clamp<std::int64_t>(step_tokens / batch.global_size, 8, 136));
+  const std::int64_t longest = std::clamp<std::int64_t>(step_tokens / batch.global_size, 8, 136);
+  config.data.sequence_length = std::min(config.data.sequence_length, round_up(longest, config.parallel.size()));
 }
 
 void make_updates_follow_gradients(Config& config) {
@@ -92,13 +91,17 @@ void compile_and_plan(Job& job, const std::optional<GpuTarget>& gpu) {
 
 }  // namespace
 
+std::shared_ptr<Dataset> made_up_rows(std::int64_t length, std::int64_t vocab_size, bool packed) {
+  return std::make_shared<MadeUpRows>(length, vocab_size, packed);
+}
+
 Job shrink_job(const Job& real) {
   Job job{.config = real.config, .last_step = steps};
   Config& config = job.config;
   shrink_batch(config);
   make_updates_follow_gradients(config);
   const std::int64_t length = config.data.sequence_length;
-  shrink_model(real.model, has_sliding_window(real) ? ceil_div(length, 3) : 0, config.model);
+  shrink_model(real.model, has_sliding_window(real) ? ceil_div(length, 3) : 0, config.parallel, config.model);
   Problems problems;
   std::optional<Model> model = build_model(config, real.model_folder, problems);
   problems.raise_if_any();
@@ -113,7 +116,7 @@ Job shrink_job(const Job& real) {
                        static_cast<double>(count_parameters(real.model.parameters).all);
   config.zero.reduce_bucket_size =
       1 + static_cast<std::int64_t>(share * static_cast<double>(config.zero.reduce_bucket_size));
-  job.data.train = std::make_shared<MadeUpRows>(length, job.model.vocab_size, real.data.examples_per_row() > 1);
+  job.data.train = made_up_rows(length, job.model.vocab_size, real.data.examples_per_row() > 1);
   compile_and_plan(job, real.compiled.options.gpu);
   return job;
 }
@@ -124,6 +127,7 @@ Job plain_job(const Job& small) {
   Config& config = job.config;
   config.zero = {};
   config.pipeline = {};
+  config.parallel = {};
   config.precision = {};
   config.compile = CompileMode::off;
   config.activation_checkpointing = CheckpointingMode::none;

@@ -73,7 +73,7 @@ AttentionArgs attention_args(const auto& op, const PlacedNode& node) {
           .scale = op.scale,
           .positions = node.call.batch.positions,
           .segments = node.call.batch.segments,
-          .mask = node.draw(op.mask)};
+          .mask = node.draw(op.mask, node.model.options.ranks.column_share(node.call.row_rank) * sums.columns)};
 }
 
 inline void launch(const op::Attention& op, const PlacedNode& node) { node.kernels.run(attention_args(op, node)); }

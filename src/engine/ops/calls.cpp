@@ -30,7 +30,9 @@ Matrix PlacedNode::matrix_of(ValueId id) const {
                      value.kind == ValueInfo::Kind::activation ? model.options.dtype : DType::f32, 1, value.columns,
                      place.stride};
   if (value.kind == ValueInfo::Kind::row) return whole;
-  return whole.block(place.region == Region::scratch ? Range{0, tokens.size()} : tokens, {0, value.columns});
+  return whole.block(place.region == Region::scratch ? Range{0, tokens.size() * value.shares}
+                                                     : Range{tokens.begin * value.shares, tokens.end * value.shares},
+                     {0, value.columns});
 }
 
 bool PlacedNode::accumulates(Out name) const {
@@ -40,8 +42,9 @@ bool PlacedNode::accumulates(Out name) const {
   return !call.parameters[unit.values[id].parameter.value].overwrite || unit.places[id].adds || tokens.begin > 0;
 }
 
-DropoutMask PlacedNode::draw(const Mask& mask) const {
-  return call.phase == Phase::evaluate ? DropoutMask{} : DropoutMask{mask.probability, mask.site, call.batch.row_keys};
+DropoutMask PlacedNode::draw(const Mask& mask, std::int64_t first) const {
+  return call.phase == Phase::evaluate ? DropoutMask{}
+                                       : DropoutMask{mask.probability, mask.site, call.batch.row_keys, first};
 }
 
 }  // namespace zt

@@ -39,7 +39,7 @@ struct PlacedNode {
   const Node& node;
   const CompiledModel& model;
   const UnitCall& call;
-  Range tokens;
+  Range tokens;  ///< Of a rank's own.
   const Table<RotationId, Matrix>& rotary_tables;
   Kernels& kernels;
 
@@ -47,9 +47,18 @@ struct PlacedNode {
   Matrix operator[](auto name) const { return matrix_of(node[name]); }
   /// Whether an output is a parameter's gradient that already holds something.
   [[nodiscard]] bool accumulates(Out name) const;
-  [[nodiscard]] DropoutMask draw(const Mask& mask) const;
+  [[nodiscard]] DropoutMask draw(const Mask& mask, std::int64_t first) const;
+  /// The place in the micro-batch of an operand's first row. In the head, each share's rows are only a chunk of its
+  /// tokens.
+  [[nodiscard]] std::int64_t first_token(auto name, int share = 0) const {
+    const int shares = model.units[call.unit].values[node[name]].shares;
+    return (((call.row_rank / shares * shares) + share) * model.options.own_tokens()) + tokens.begin;
+  }
+  [[nodiscard]] int tensor_rank() const { return call.row_rank % model.options.ranks.tensor; }
   /// Of the rows, as far as they are run.
-  [[nodiscard]] std::int64_t sequence_length() const { return std::min(model.options.sequence_length, tokens.end); }
+  [[nodiscard]] std::int64_t sequence_length() const {
+    return std::min(model.options.sequence_length, tokens.end * model.options.ranks.size());
+  }
   [[nodiscard]] Matrix matrix_of(ValueId id) const;
 };
 

@@ -19,14 +19,58 @@ inline Tensors define(const op::CrossEntropy& op, const EagerNode& node) {
   return {aten::cross_entropy(node[op.logits], node.per_token(node.call.batch.labels), op.cap)};
 }
 
+/// Calls use(rows, logits, labels) for each rank's share of a chunk. The logits are those within the vocabulary.
+void for_each_share(const op::Logits& op, const PlacedNode& node, const auto& use) {
+  const Matrix logits = node[op.logits];
+  const std::int64_t real = op.vocabulary > 0 ? op.vocabulary - (node.tensor_rank() * logits.columns) : logits.columns;
+  for (int share = 0; share * node.tokens.size() < logits.rows; ++share) {
+    const Range rows = Range{0, node.tokens.size()}.shifted(share * node.tokens.size());
+    use(rows, logits.block(rows, overlap({0, logits.columns}, {0, real})),
+        node.call.batch.labels + node.first_token(op.logits, share));
+  }
+}
+
+inline void launch(const op::PartialSoftmax& op, const PlacedNode& node) {
+  for_each_share(op, node, [&](Range rows, const Matrix& logits, const std::int32_t* labels) {
+    node.kernels.run(PartialSoftmaxArgs{node[op.part].block(rows, {0, 2}), logits, labels, op.cap});
+  });
+}
+
 inline void launch(const op::CrossEntropy& op, const PlacedNode& node) {
   const MicroBatch& batch = node.call.batch;
   if (batch.sampling.logits) return node.kernels.run(CombineArgs{batch.sampling.logits, node[op.logits]});
-  node.kernels.run(CrossEntropyArgs{node[op.logits], batch.labels + node.tokens.begin, batch.loss_sum,
-                                    node[op.gradient] ? batch.gradient_scale : nullptr, op.cap});
+  for_each_share(op, node, [&](Range rows, const Matrix& logits, const std::int32_t* labels) {
+    const CrossEntropyArgs args{logits, labels, batch.loss_sum, node[op.gradient] ? batch.gradient_scale : nullptr,
+                                op.cap};
+    const Matrix gathered = node[op.parts];
+    if (!gathered) return node.kernels.run(args);
+    const Matrix parts{gathered.data, DType::f32, gathered.columns / 2, 2 * gathered.rows, 2 * gathered.rows};
+    node.kernels.run(PartialCrossEntropyArgs{args, parts.block({0, parts.rows}, {2 * rows.begin, 2 * rows.end}),
+                                             node.tensor_rank() * node[op.logits].columns});
+  });
 }
 
-inline void check_cross_entropy(Trial& trial, int variant, float cap) {
+/// As three ranks would, of which the last has only padding.
+inline void run_in_parts(Trial& trial, const CrossEntropyArgs& args) {
+  const Matrix& logits = args.logits;
+  const std::array bounds{std::int64_t{0}, logits.columns / 3, logits.columns, logits.columns};
+  const Operand parts =
+      trial.place(std::vector<double>(6 * logits.rows), 3, 2 * logits.rows, DType::f32, Spacing::dense);
+  const auto logits_of = [&](int rank) {
+    return logits.block({0, logits.rows}, {bounds.at(rank), bounds.at(rank + 1)});
+  };
+  for (int rank = 0; rank < 3; ++rank) {
+    const Matrix own{parts.block({rank, rank + 1}, {0, 2}).data, DType::f32, logits.rows, 2, 2};
+    trial.kernels().run(PartialSoftmaxArgs{own, logits_of(rank), args.labels, args.cap});
+  }
+  for (int rank = 0; rank < 3; ++rank) {
+    PartialCrossEntropyArgs own{args, parts, bounds.at(rank)};
+    own.logits = logits_of(rank);
+    trial.kernels().run(own);
+  }
+}
+
+inline void check_cross_entropy(Trial& trial, int variant, float cap, bool in_parts) {
   // The first is wider than any GPU's shared memory.
   const Operand logits = trial.random(pick(variant, 3, 9, 21), pick(variant, 120'000, 520, 101), trial.dtype(), 3);
   auto labels = trial.random_indices(logits.rows, logits.columns);
@@ -35,8 +79,9 @@ inline void check_cross_entropy(Trial& trial, int variant, float cap) {
   const Operand sum = trial.output(1, 1, DType::f64, /*accumulate=*/true);
   const float scale = 24;
   const bool with_gradient = variant != 1;
-  trial.kernels().run(CrossEntropyArgs{logits, trial.on_device(labels), static_cast<double*>(sum.data),
-                                       with_gradient ? trial.on_device(std::vector{scale}) : nullptr, cap});
+  const CrossEntropyArgs args{logits, trial.on_device(labels), static_cast<double*>(sum.data),
+                              with_gradient ? trial.on_device(std::vector{scale}) : nullptr, cap};
+  in_parts ? run_in_parts(trial, args) : trial.kernels().run(args);
   const Tensor x = leaf(host(logits));
   const Tensor loss = aten::cross_entropy(x, host(labels), cap);
   compare_sum(trial, "loss_sum", sum, loss);
@@ -45,7 +90,15 @@ inline void check_cross_entropy(Trial& trial, int variant, float cap) {
 }
 
 inline void check(For<CrossEntropyArgs> /*kernel*/, Trial& trial, int variant) {
-  for (const float cap : {0.0F, 4.0F}) check_cross_entropy(trial, variant, cap);
+  for (const float cap : {0.0F, 4.0F}) check_cross_entropy(trial, variant, cap, false);
+}
+
+// These two are only of use together.
+inline void check(For<PartialSoftmaxArgs> /*kernel*/, Trial& trial, int variant) {
+  check_cross_entropy(trial, variant, 0, true);
+}
+inline void check(For<PartialCrossEntropyArgs> /*kernel*/, Trial& trial, int variant) {
+  check_cross_entropy(trial, variant, 4, true);
 }
 
 }  // namespace zt

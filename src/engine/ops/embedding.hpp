@@ -13,14 +13,20 @@ inline Tensors define(const op::Embedding& op, const EagerNode& node) {
   return {at::embedding(node[op.table], node.per_token(indices_of(op, node.call.batch)), op.padding_index)};
 }
 
+inline TablePart part_of(const op::Lookup& lookup, const Matrix& table, const PlacedNode& node) {
+  return {lookup.cut, lookup.cut ? node.tensor_rank() * table.rows : 0};
+}
+
 inline void launch(const op::Embedding& op, const PlacedNode& node) {
-  node.kernels.run(
-      EmbeddingArgs{node[op.y], node[op.table], indices_of(op, node.call.batch), static_cast<bool>(node[op.addend])});
+  node.kernels.run(EmbeddingArgs{node[op.y], node[op.table], indices_of(op, node.call.batch) + node.first_token(op.y),
+                                 static_cast<bool>(node[op.addend]), part_of(op, node[op.table], node)});
 }
 
 inline void launch(const op::EmbeddingBackward& op, const PlacedNode& node) {
-  node.kernels.run(EmbeddingBackwardArgs{node[op.y_gradient], node[op.table_gradient], indices_of(op, node.call.batch),
-                                         node.accumulates(op.table_gradient), op.padding_index});
+  const Matrix table = node[op.table_gradient];
+  node.kernels.run(EmbeddingBackwardArgs{
+      node[op.y_gradient], table, indices_of(op, node.call.batch) + node.first_token(op.y_gradient),
+      node.accumulates(op.table_gradient), op.padding_index, part_of(op, table, node)});
 }
 
 inline void check(For<EmbeddingArgs> /*kernel*/, Trial& trial, int variant) {
@@ -28,7 +34,13 @@ inline void check(For<EmbeddingArgs> /*kernel*/, Trial& trial, int variant) {
   const auto indices = trial.random_indices(37, table.rows);
   const bool accumulate = variant == 1;
   const Operand rows = trial.output(37, table.columns, trial.dtype(), accumulate);
-  trial.kernels().run(EmbeddingArgs{rows, table, trial.on_device(indices), accumulate});
+  for (const Range part : {Range{0, 20}, Range{20, table.rows}}) {
+    trial.kernels().run(EmbeddingArgs{rows,
+                                      table.block(part, {0, table.columns}),
+                                      trial.on_device(indices),
+                                      accumulate || part.begin > 0,
+                                      {true, part.begin}});
+  }
   compare_sum(trial, "rows", rows, at::embedding(host(table), host(indices), -1));
 }
 
@@ -38,7 +50,14 @@ inline void check(For<EmbeddingBackwardArgs> /*kernel*/, Trial& trial, int varia
   const Operand gradient = trial.output(90, rows.columns, variant == 1 ? trial.dtype() : DType::f32, accumulate);
   const auto indices = trial.random_indices(rows.rows, gradient.rows);
   const std::int32_t padding_index = variant == 0 ? -1 : indices[3];
-  trial.kernels().run(EmbeddingBackwardArgs{rows, gradient, trial.on_device(indices), accumulate, padding_index});
+  for (const Range part : {Range{0, 40}, Range{40, gradient.rows}}) {
+    trial.kernels().run(EmbeddingBackwardArgs{rows,
+                                              gradient.block(part, {0, rows.columns}),
+                                              trial.on_device(indices),
+                                              accumulate,
+                                              padding_index,
+                                              {true, part.begin}});
+  }
   const Tensor table = leaf(host(gradient).zero_());
   at::embedding(table, host(indices), padding_index).backward(host(rows));
   compare_sum(trial, "table", gradient, table.grad());

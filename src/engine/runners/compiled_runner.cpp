@@ -13,14 +13,21 @@ class CompiledRunner final : public UnitRunner {
   CompiledRunner(const CompiledModel& model, Device& device)
       : model_(model), kernels_(device.kernels()), rotary_tables_(model, device) {}
 
+  /// A phase is its nodes for one chunk after another, and a span is what lies between two of its transfers.
   void run(const UnitCall& call) override {
     const CompiledUnit& unit = model_.units[call.unit];
     const Range tokens = tokens_for(call);
-    for (std::int64_t first = tokens.begin; first < tokens.end; first += unit.chunk_tokens) {
+    int span = 0;
+    for (std::int64_t first = tokens.begin; first < tokens.end && span <= call.span; first += unit.chunk_tokens) {
       const Range chunk = overlap(tokens, {first, first + unit.chunk_tokens});
       for (const Node& node : unit.nodes[call.phase]) {
-        const PlacedNode placed{node, model_, call, chunk, rotary_tables_.matrices, kernels_};
-        node.op.visit([&](const auto& op) { launch(op, placed); });
+        node.op.visit([&]<class Kind>(const Kind& op) {
+          if constexpr (Kind::traits.reach == Reach::ranks) {
+            ++span;
+          } else if (span == call.span) {
+            launch(op, PlacedNode{node, model_, call, chunk, rotary_tables_.matrices, kernels_});
+          }
+        });
       }
     }
   }
@@ -28,7 +35,7 @@ class CompiledRunner final : public UnitRunner {
  private:
   [[nodiscard]] Range tokens_for(const UnitCall& call) const {
     const NextToken& sampling = call.batch.sampling;
-    if (!sampling.logits) return {0, model_.options.tokens()};
+    if (!sampling.logits) return {0, model_.options.own_tokens()};
     const bool head = call.unit.value + 1 == std::ssize(model_.units);
     return {head ? sampling.tokens - 1 : 0, sampling.tokens};
   }

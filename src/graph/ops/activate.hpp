@@ -34,6 +34,7 @@ struct Activate {
   static Aliases aliases(const NodeView& /*node*/) { return {{x, y, Alias::allowed}, {factor, y, Alias::allowed}}; }
   static Cost cost(const SizedNode& node) { return node.pass_over(x); }
   static Saved saved(const SizedNode& /*node*/) { return {{x}}; }
+  static void spread(Spreading& node) { node.in_runs_of(1); }
   void differentiate(const Backward& backward) const {
     using Back = ActivateBackward;
     backward.emit({Back{function},

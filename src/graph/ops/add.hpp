@@ -14,6 +14,7 @@ struct Add {
   static Aliases aliases(const NodeView& /*node*/) { return {{a, sum, Alias::allowed}, {b, sum, Alias::allowed}}; }
   static Cost cost(const SizedNode& node) { return node.pass_over(a); }
   static Saved saved(const SizedNode& /*node*/) { return {}; }
+  static void spread(Spreading& node) { node.in_runs_of(1); }
   static void differentiate(const Backward& backward) {
     for (const In term : {a, b}) backward.pass_on(backward.gradient(sum), term);
   }

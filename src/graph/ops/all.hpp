@@ -8,10 +8,12 @@
 #include "graph/ops/activate.hpp"
 #include "graph/ops/add.hpp"
 #include "graph/ops/attention.hpp"
+#include "graph/ops/bias.hpp"
 #include "graph/ops/column_sum.hpp"
 #include "graph/ops/convolution.hpp"
 #include "graph/ops/copy.hpp"
 #include "graph/ops/cross_entropy.hpp"
+#include "graph/ops/deal.hpp"
 #include "graph/ops/decay.hpp"
 #include "graph/ops/delta_rule.hpp"
 #include "graph/ops/dropout.hpp"
@@ -19,6 +21,7 @@
 #include "graph/ops/multiply.hpp"
 #include "graph/ops/norm.hpp"
 #include "graph/ops/product.hpp"
+#include "graph/ops/redistribute.hpp"
 #include "graph/ops/rotary.hpp"
 #include "graph/ops/scale.hpp"
 #include "graph/ops/split.hpp"
@@ -26,18 +29,19 @@
 
 namespace zt {
 
-template <Differentiable... ForModels>
+template <ForModels... OfModels>
 struct Ops {
-  template <Compilable... ForTheCompiler>
-  using With = std::variant<ForModels..., ForTheCompiler...>;
+  template <Compilable... OfTheCompiler>
+  using With = std::variant<OfModels..., OfTheCompiler...>;
 };
 
 struct Op::Any {
-  using ForModels =
+  using OfModels =
       Ops<op::Activate, op::Add, op::Attention, op::Convolution, op::CrossEntropy, op::Decay, op::DeltaRule,
           op::Dropout, op::Embedding, op::Multiply, op::Norm, op::Product, op::Rotary, op::Scale, op::Split, op::Unzip>;
-  ForModels::With<op::ActivateBackward, op::AttentionBackward, op::ColumnSum, op::ConvolutionBackward, op::Copy,
-                  op::DecayBackward, op::DeltaRuleBackward, op::EmbeddingBackward, op::Join, op::NormBackward, op::Zip>
+  OfModels::With<op::ActivateBackward, op::AllGather, op::AllToAll, op::AttentionBackward, op::Bias, op::Collect,
+                 op::ColumnSum, op::ConvolutionBackward, op::Copy, op::Deal, op::DecayBackward, op::DeltaRuleBackward,
+                 op::EmbeddingBackward, op::Join, op::NormBackward, op::PartialSoftmax, op::ReduceScatter, op::Zip>
       kind;
 };
 
@@ -59,8 +63,8 @@ auto Op::visit(const Visitor& visitor) const {
 template <class Result>
 Result visit_model_op(const Op& op, const auto& visitor) {
   return op.visit([&]<class Kind>(const Kind& kind) -> Result {
-    if constexpr (Differentiable<Kind>) return visitor(kind);
-    throw std::logic_error("a model uses only ops that have a gradient rule");
+    if constexpr (ForModels<Kind>) return visitor(kind);
+    throw std::logic_error("a model uses only ops that have all of the rules");
   });
 }
 

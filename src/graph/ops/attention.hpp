@@ -79,6 +79,13 @@ struct Attention : Attending {
     return {{}, ((widened ? 4 : 3) * elements + scores) * (widened ? fp32_bytes : size_of(node.options.dtype))};
   }
 
+  void spread(Spreading& node) const {
+    node.require({"query heads", node.columns(log_sum_exp)});
+    node.require({"key heads", node.columns(key) / head_dim, Divisibility::Rule::multiple_or_divisor_of_all});
+    for (const In operand : {query, key, value}) node.take(operand, {.kind = Spread::heads, .head = head_dim});
+    for (const Out result : {y, log_sum_exp}) node.give(result, {Spread::heads});
+  }
+
   void differentiate(const Backward& backward) const {
     using Back = AttentionBackward;
     backward.emit({Back{*this},

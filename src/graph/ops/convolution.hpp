@@ -37,6 +37,13 @@ struct Convolution {
   static Saved saved(const SizedNode& node) {
     return {.other_bytes = node.options.tokens() * node.columns(weight) * size_of(DType::f32)};
   }
+  static void spread(Spreading& node) {
+    const Spread by_head{Spread::heads, node.of(x).sections};
+    for (const std::int64_t section : by_head.sections) node.require({"channels of a convolution", section});
+    node.take(x, by_head);
+    node.cut(weight, 0, by_head);
+    node.give(y, by_head);
+  }
   static void differentiate(const Backward& backward) {
     using Back = ConvolutionBackward;
     const ValueId dy = backward.gradient(y);

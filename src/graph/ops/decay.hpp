@@ -29,6 +29,10 @@ struct Decay {
   static Aliases aliases(const NodeView& /*node*/) { return {}; }
   static Cost cost(const SizedNode& node) { return node.pass_over(x); }
   static Saved saved(const SizedNode& node) { return {.other_bytes = 2 * node.elements(x) * size_of(DType::f32)}; }
+  static void spread(Spreading& node) {
+    const Spread spread = node.in_runs_of(1);
+    for (const In weight : {log_rate, bias}) node.cut(weight, 0, spread);
+  }
   static void differentiate(const Backward& backward) {
     using Back = DecayBackward;
     const ValueId for_x = backward.temporary(backward.shape(backward[x]));

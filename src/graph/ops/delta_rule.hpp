@@ -69,6 +69,12 @@ struct DeltaRule : DeltaHeads {
     return {.other_bytes = size.rows * size.value_heads * size.chunks() * floats * size_of(DType::f32)};
   }
 
+  void spread(Spreading& node) const {
+    node.require({"key heads of linear attention", node.columns(key) / key_dim});
+    for (const In operand : {query, key, value, log_decay, strength}) node.take(operand, {Spread::heads});
+    node.give(y, {Spread::heads});
+  }
+
   void differentiate(const Backward& backward) const {
     using Back = DeltaRuleBackward;
     Node node(Back{*this}, {{Back::y_gradient, backward.gradient(y)}});

@@ -9,13 +9,14 @@ namespace op {
 struct Dropout {
   static constexpr In x{0}, addend{1};
   static constexpr Out y{0};
-  static constexpr Traits traits{"dropout", Reach::sequence, Selective::recomputes, addend};
+  static constexpr Traits traits{"dropout", Reach::place, Selective::recomputes, addend};
   Mask mask;
 
   static bool fits(const NodeView& node) { return node.all_have(node.columns(x), addend, y); }
   static Aliases aliases(const NodeView& /*node*/) { return {{x, y, Alias::allowed}, {addend, y, Alias::allowed}}; }
   static Cost cost(const SizedNode& node) { return node.pass_over(x); }
   static Saved saved(const SizedNode& node) { return {.other_bytes = node.elements(x)}; }
+  static void spread(Spreading& node) { node.by_token(); }
   void differentiate(const Backward& backward) const {
     backward.emit({*this, {{x, backward.gradient(y)}, {y, backward[x]}}});
   }

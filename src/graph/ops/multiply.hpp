@@ -17,6 +17,7 @@ struct Multiply {
   }
   static Cost cost(const SizedNode& node) { return node.pass_over(a); }
   static Saved saved(const SizedNode& /*node*/) { return {{a, b}}; }
+  static void spread(Spreading& node) { node.in_runs_of(1); }
   static void differentiate(const Backward& backward) {
     for (const auto& [own, other] : {std::pair(a, b), std::pair(b, a)}) {
       if (!backward.if_needed(own)) continue;

@@ -42,6 +42,7 @@ struct Norm : Normalising {
     const std::int64_t wide_bytes = node.elements(x) * size_of(DType::f32);
     return node.is_16_bit() ? Saved{{}, 2 * wide_bytes} : Saved{{x}, wide_bytes};
   }
+  void spread(Spreading& node) const { node.in_runs_of(width); }
   void differentiate(const Backward& backward) const {
     using Back = NormBackward;
     backward.emit({Back{*this},

@@ -2,10 +2,16 @@
 
 #include <algorithm>
 #include <utility>
+#include "graph/ops/bias.hpp"
 #include "graph/ops/column_sum.hpp"
 #include "graph/rules.hpp"
 
 namespace zt {
+
+/// Which side of a linear layer may be shared out. A pair of layers, the first cut by output and the second by input,
+/// needs no transfer between them.
+enum class CutBy : std::uint8_t { nothing, output, input, vocabulary };
+
 namespace op {
 
 /// y = scale * a x b + bias + addend. With transpose_a, y is a weight's gradient; otherwise b is a weight.
@@ -16,6 +22,8 @@ struct Product {
   bool transpose_a = false;
   bool transpose_b = false;
   float scale = 1;
+  CutBy cut = CutBy::nothing;
+  std::vector<std::int64_t> sections;  ///< Of an output that is several side by side.
 
   [[nodiscard]] bool fits(const NodeView& node) const {
     // The gradient of a weight of one row may be a passing value.
@@ -29,6 +37,37 @@ struct Product {
   static Cost cost(const SizedNode& node) { return {2.0 * static_cast<double>(node.elements(a) * node.columns(y))}; }
   static Saved saved(const SizedNode& node) {
     return {.inputs = {a}, .widens_weights = node.is_16_bit() && !node.options.gpu};
+  }
+
+  void spread(Spreading& node) const {
+    const Spread outputs{Spread::columns, sections.empty() ? std::vector{node.columns(y)} : sections};
+    const int ranks = node.ranks().tensor;
+    const auto divides = [&](std::int64_t section) { return section % ranks == 0; };
+    if (cut == CutBy::input)
+      node.require({"input columns of an MLP's or attention's last layer", node.columns(a),
+                    Divisibility::Rule::multiple_of_tensor});
+    if (cut == CutBy::input && ranks > 1) return spread_by_input(node);
+    if (cut == CutBy::vocabulary || (cut == CutBy::output && std::ranges::all_of(outputs.sections, divides))) {
+      node.take(a, {Spread::gathered});
+      node.cut(b, transpose_b ? 0 : 1, outputs);
+      node.cut(bias, 0, outputs);
+      return node.give(y, outputs);
+    }
+    node.take(a, {});
+    node.give(y, {Spread::tokens, sections});
+  }
+
+  void spread_by_input(Spreading& node) const {
+    node.take(a, {Spread::columns});
+    node.cut(b, transpose_b ? 1 : 0, {Spread::columns});
+    if (!node.node[bias]) return node.give(y, {Spread::partial});
+    const ValueId terms = node.temporary(ValueInfo::Kind::activation, node.columns(y), node.node[a]);
+    Node biased(Bias{}, {{Bias::x, terms}, {Bias::bias, node.node[bias]}, {Bias::y, node.node[y]}});
+    node.node.bind({bias, {}});
+    node.node.bind({y, terms});
+    node.give(y, {Spread::partial});
+    node.then(std::move(biased));
+    node.by_token();
   }
 
   void differentiate(const Backward& backward) const {
@@ -52,6 +91,8 @@ struct LinearOptions {
   bool bias = false;
   bool transposed = false;  ///< The weight is [in, out], as GPT-2's Conv1D keeps it.
   float deviation = 0;      ///< 0 takes the builder's.
+  CutBy cut = CutBy::nothing;
+  std::vector<std::int64_t> sections;  ///< Of an output that will be split.
 };
 
 inline Value linear(const Scope& module, Value x, std::int64_t columns, const LinearOptions& options = {}) {
@@ -62,9 +103,9 @@ inline Value linear(const Scope& module, Value x, std::int64_t columns, const Li
   if (options.transposed) std::swap(shape[0], shape[1]);
   const ValueId weight = builder.weight(module.path + ".weight", std::move(shape), start);
   const ValueId bias = options.bias ? builder.weight(module.path + ".bias", {columns}, {}) : ValueId();
-  return builder.add(
-      {Product{.transpose_b = !options.transposed}, {{Product::a, x.id}, {Product::b, weight}, {Product::bias, bias}}},
-      columns);
+  return builder.add({Product{.transpose_b = !options.transposed, .cut = options.cut, .sections = options.sections},
+                      {{Product::a, x.id}, {Product::b, weight}, {Product::bias, bias}}},
+                     columns);
 }
 
 }  // namespace zt

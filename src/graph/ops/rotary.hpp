@@ -20,6 +20,11 @@ struct Rotary {
   static Aliases aliases(const NodeView& /*node*/) { return {{x, y, Alias::allowed}}; }
   static Cost cost(const SizedNode& node) { return node.pass_over(x); }
   static Saved saved(const SizedNode& /*node*/) { return {}; }
+  void spread(Spreading& node) const {
+    const Spread by_head{.kind = Spread::heads, .head = head_dim};
+    node.take(x, by_head);
+    node.give(y, by_head);
+  }
   void differentiate(const Backward& backward) const {
     backward.emit({Rotary{rotation, head_dim, !inverse}, {{x, backward.gradient(y)}, {y, backward[x]}}});
   }

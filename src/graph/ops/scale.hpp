@@ -16,6 +16,7 @@ struct Scale {
   static Aliases aliases(const NodeView& /*node*/) { return {{x, y, Alias::allowed}, {addend, y, Alias::allowed}}; }
   static Cost cost(const SizedNode& node) { return node.pass_over(x); }
   static Saved saved(const SizedNode& /*node*/) { return {}; }
+  static void spread(Spreading& node) { node.in_runs_of(1); }
   void differentiate(const Backward& backward) const {
     backward.emit({*this, {{x, backward.gradient(y)}, {by, backward[by]}, {y, backward[x]}}});
   }

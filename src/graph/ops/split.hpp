@@ -45,6 +45,14 @@ struct Split {
   static Aliases aliases(const NodeView& node) { return views_of(node.node.outputs, node.values, true); }
   static Cost cost(const SizedNode& /*node*/) { return {}; }
   static Saved saved(const SizedNode& /*node*/) { return {}; }
+  static void spread(Spreading& node) {
+    std::vector<std::int64_t> widths;
+    for (std::size_t part = 0; part < node.node.outputs.size(); ++part)
+      widths.push_back(node.columns(static_cast<Out>(part)));
+    const Spread spread = node.of(whole);
+    if (spread.sections != widths) return node.by_token();
+    for (std::size_t part = 0; part < widths.size(); ++part) node.give(static_cast<Out>(part), {spread.kind});
+  }
   static void differentiate(const Backward& backward) {
     Node join(Join{}, {{Join::whole, backward[whole]}});
     for (std::size_t part = 0; part < backward.node.outputs.size(); ++part) {

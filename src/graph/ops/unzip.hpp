@@ -31,6 +31,7 @@ struct Unzip {
   static Aliases aliases(const NodeView& /*node*/) { return {}; }
   static Cost cost(const SizedNode& node) { return node.pass_over(whole); }
   static Saved saved(const SizedNode& /*node*/) { return {}; }
+  void spread(Spreading& node) const { node.in_runs_of(2 * width); }
   void differentiate(const Backward& backward) const {
     backward.emit({Zip{width},
                    {{Zip::first, backward.gradient(first)},

@@ -168,7 +168,8 @@ __device__ __forceinline__ void describe(Queries& queries, const Problem& proble
   if (thread_in_block() % lanes == 0) {
     const std::int64_t row = token / problem.sequence_length;
     const std::int64_t row_start = row * problem.sequence_length;
-    const auto line = static_cast<std::uint64_t>((head * problem.sequence_length) + token - row_start);
+    const auto line =
+        static_cast<std::uint64_t>(((problem.mask.first + head) * problem.sequence_length) + token - row_start);
     const bool drops = exists && problem.threshold != 0;
     queries.first_key[query] = exists ? problem.first_key(token) : token + 1;
     queries.row_start[query] = row_start;

@@ -62,10 +62,7 @@ struct Cap {
 };
 
 /// The softmax of x is exp(x - peak) / sum.
-struct Softmax {
-  float peak;
-  float sum;
-};
+using Softmax = PartialCrossEntropyArgs::Softmax;
 
 /// The fast exponential is good to 2 + 1.2 |x| units in the last place: its error grows only where the result vanishes.
 template <bool Capped>
@@ -82,6 +79,57 @@ __device__ __forceinline__ Softmax softmax_of(const LogitsRow& row, Cap<Capped> 
   return {peak, reduce_block(own.sum * __expf(own.peak - peak), Sum{})};
 }
 
+/// Replaces a row by `scale` times its loss's gradient. The label's column may lie outside it.
+template <bool Capped>
+__device__ __forceinline__ void store_gradient(const LogitsRow& row, Cap<Capped> capped, Softmax softmax,
+                                               std::int64_t label, float scale) {
+  const float share = 1 / softmax.sum;
+  row.each([&](Place place, const Pack& uncapped) {
+    Pack pack = capped(uncapped);
+    const auto at_label = static_cast<int>(label - place.column);
+    for_each_element([&](int i) {
+      pack[i] =
+          scale * capped.slope_at(pack[i]) * ((__expf(pack[i] - softmax.peak) * share) - (i == at_label ? 1.0F : 0.0F));
+    });
+    store(row.logits, place, pack);
+  });
+}
+
+__device__ __forceinline__ void skip_row(const CrossEntropyArgs& args, std::int64_t index) {
+  if (args.gradient_scale == nullptr) return;
+  for_own_packs(index, {0, args.logits.columns}, [&](Place place) { store(args.logits, place, Pack{}); });
+}
+
+template <bool Capped>
+ZT_KERNEL find_partial_softmax(const __grid_constant__ PartialSoftmaxArgs args) {
+  const std::int64_t index = blockIdx.x;
+  const Softmax softmax =
+      args.labels[index] < 0 ? Softmax{} : softmax_of(LogitsRow{args.logits, index, {}}, Cap<Capped>{args.cap});
+  if (thread_in_block() != 0) return;
+  static_cast<float*>(args.part.data)[2 * index] = softmax.peak;
+  static_cast<float*>(args.part.data)[(2 * index) + 1] = softmax.sum;
+}
+
+template <bool Capped>
+ZT_KERNEL sum_partial_cross_entropy(const __grid_constant__ PartialCrossEntropyArgs args, double* partial_sums) {
+  const Cap<Capped> capped{args.cap};
+  double loss = 0;
+  for (std::int64_t index = blockIdx.x; index < args.logits.rows; index += gridDim.x) {
+    if (args.labels[index] < 0) {
+      skip_row(args, index);
+      continue;
+    }
+    const Softmax softmax = args.softmax_at(index);
+    const std::int64_t label = args.labels[index] - args.first_label;
+    if (label >= 0 && label < args.logits.columns)
+      loss += logf(softmax.sum) + (softmax.peak - capped(load(args.logits, {index, label, 1}))[0]);
+    __syncthreads();  // Another thread may now overwrite the label's logit.
+    if (args.gradient_scale != nullptr)
+      store_gradient(LogitsRow{args.logits, index, {}}, capped, softmax, label, *args.gradient_scale);
+  }
+  if (thread_in_block() == 0) partial_sums[blockIdx.x] = loss;
+}
+
 struct LossArgs : CrossEntropyArgs {
   std::int64_t held_columns;
 };
@@ -96,9 +144,7 @@ sum_cross_entropy(const __grid_constant__ LossArgs args, double* partial_sums) {
   for (std::int64_t index = blockIdx.x; index < logits.rows; index += gridDim.x) {
     const std::int32_t label = args.labels[index];
     if (label < 0) {
-      if (args.gradient_scale != nullptr) {
-        for_own_packs(index, {0, logits.columns}, [&](Place place) { store(logits, place, Pack{}); });
-      }
+      skip_row(args, index);
       continue;
     }
     const LogitsRow row{logits, index, {dynamic_shared_memory(), logits.dtype, 1, args.held_columns, 0}};
@@ -107,18 +153,7 @@ sum_cross_entropy(const __grid_constant__ LossArgs args, double* partial_sums) {
     const float label_logit = capped(load(logits, {index, label, 1}))[0];
     const Softmax softmax = softmax_of(row, capped);
     loss += logf(softmax.sum) + (softmax.peak - label_logit);
-    if (args.gradient_scale == nullptr) continue;
-    const float scale = *args.gradient_scale;
-    const float share = 1 / softmax.sum;
-    row.each([&](Place place, const Pack& uncapped) {
-      Pack pack = capped(uncapped);
-      const auto at_label = static_cast<int>(label - place.column);
-      for_each_element([&](int i) {
-        pack[i] = scale * capped.slope_at(pack[i]) *
-                  ((__expf(pack[i] - softmax.peak) * share) - (i == at_label ? 1.0F : 0.0F));
-      });
-      store(logits, place, pack);
-    });
+    if (args.gradient_scale != nullptr) store_gradient(row, capped, softmax, label, *args.gradient_scale);
   }
   if (thread_in_block() == 0) partial_sums[blockIdx.x] = loss;
 }
@@ -139,6 +174,18 @@ void run(const Queue& queue, const CrossEntropyArgs& args) {
                   .threads = static_cast<int>(std::min<std::int64_t>(threads, most_block_threads)),
                   .shared_bytes = held * width};
   add_over_blocks(queue, grid, args.cap > 0 ? sum_cross_entropy<true> : sum_cross_entropy<false>, LossArgs{args, held},
+                  args.loss_sum);
+}
+
+template <>
+void run(const Queue& queue, const PartialSoftmaxArgs& args) {
+  launch(queue, {args.logits.rows}, args.cap > 0 ? find_partial_softmax<true> : find_partial_softmax<false>, args);
+}
+
+template <>
+void run(const Queue& queue, const PartialCrossEntropyArgs& args) {
+  add_over_blocks(queue, {args.logits.rows},
+                  args.cap > 0 ? sum_partial_cross_entropy<true> : sum_partial_cross_entropy<false>, args,
                   args.loss_sum);
 }
 

@@ -10,10 +10,7 @@ struct Drop : DropoutArgs {
   float kept_scale;
 
   __device__ void operator()(Place place) const {
-    const std::uint64_t line = threshold == 0
-                                   ? 0
-                                   : dropout_line_key(mask.row_keys[place.row / sequence_length], mask.site,
-                                                      static_cast<std::uint64_t>(place.row % sequence_length));
+    const std::uint64_t line = threshold == 0 ? 0 : mask.key_of_token(place.row, sequence_length);
     const Pack x = load(in, place);
     Pack result = load_optional(residual, place);
     for_each_element([&](int i) {

@@ -12,7 +12,8 @@ constexpr std::int32_t no_token = -1;
 
 struct LookUp : EmbeddingArgs {
   __device__ void operator()(Place place) const {
-    store_or_add(rows, place, load(table, in_row(indices[place.row], place)), accumulate);
+    const std::int64_t index = part.row_in(table, indices[place.row]);
+    store_or_add(rows, place, index < 0 ? Pack{} : load(table, in_row(index, place)), accumulate);
   }
 };
 
@@ -43,8 +44,8 @@ struct AddChains : EmbeddingBackwardArgs {
   Chains chains;
 
   __device__ void operator()(Place place) const {
-    const std::int32_t index = indices[place.row];
-    if (chains.has_previous[place.row] != 0 || index == padding_index) return;
+    const std::int64_t index = part.row_in(table, indices[place.row]);
+    if (chains.has_previous[place.row] != 0 || index < 0 || indices[place.row] == padding_index) return;
     Pack sum;
     for (std::int64_t token = place.row; token != no_token; token = chains.next[token]) {
       sum += load(rows, in_row(token, place));

@@ -30,6 +30,7 @@ using KernelCall =
     std::variant<MatmulArgs, CombineArgs, ColumnSumArgs, EmbeddingArgs, EmbeddingBackwardArgs, NormArgs,
                  NormBackwardArgs, RotaryArgs, ActivationArgs, ActivationBackwardArgs, DropoutArgs, AttentionArgs,
                  AttentionBackwardArgs, UnzipArgs, ConvolutionArgs, ConvolutionBackwardArgs, DecayArgs, DeltaRuleArgs,
-                 DeltaRuleBackwardArgs, CrossEntropyArgs, AddSquaresArgs, AdamwArgs, SgdArgs, ZeroArgs>;
+                 DeltaRuleBackwardArgs, CrossEntropyArgs, PartialSoftmaxArgs, PartialCrossEntropyArgs, AddSquaresArgs,
+                 AdamwArgs, SgdArgs, ZeroArgs>;
 
 }  // namespace zt

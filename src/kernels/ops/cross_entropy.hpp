@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "kernels/operands.hpp"
 
 namespace zt {
@@ -17,6 +19,47 @@ struct CrossEntropyArgs {
   [[nodiscard]] auto addresses() const { return addresses_of(logits, labels, loss_sum, gradient_scale); }
   void check(auto require) const {
     require(within(labels, logits.rows, {INT32_MIN, logits.columns}), "every label has a logit");
+  }
+};
+
+/// For each labelled row, the largest of its logits and the sum of exp(logit - that), which is 0 if it has none.
+struct PartialSoftmaxArgs {
+  static constexpr const char* name = "partial_softmax";
+  Matrix part;  ///< f32 [rows, 2], dense. An unlabelled row gets zeros.
+  Matrix logits;
+  const std::int32_t* labels = nullptr;
+  float cap = 0;
+
+  [[nodiscard]] auto addresses() const { return addresses_of(part, logits, labels); }
+  void check(auto require) const {
+    require(shaped(logits.rows, 2, {part}) && part.dtype == DType::f32 && part.stride == 2,
+            "a row's softmax is two floats");
+  }
+};
+
+/// Cross-entropy on the logits from `first_label` on, given every part's softmax. A row's loss counts where its label
+/// is.
+struct PartialCrossEntropyArgs : CrossEntropyArgs {
+  static constexpr const char* name = "partial_cross_entropy";
+  Matrix parts;  ///< f32 [parts, 2 * rows]
+  std::int64_t first_label = 0;
+
+  struct Softmax {
+    float peak;
+    float sum;
+  };
+  [[nodiscard]] ZT_PORTABLE Softmax softmax_at(std::int64_t row) const {
+    const float* const pairs = static_cast<const float*>(parts.data) + (2 * row);
+    Softmax whole{pairs[0], 0};
+    for (std::int64_t i = 1; i < parts.rows; ++i) whole.peak = fmaxf(whole.peak, pairs[i * parts.stride]);
+    for (std::int64_t i = 0; i < parts.rows; ++i)
+      whole.sum += pairs[(i * parts.stride) + 1] * expf(pairs[i * parts.stride] - whole.peak);
+    return whole;
+  }
+
+  [[nodiscard]] auto addresses() const { return addresses_of(logits, labels, loss_sum, gradient_scale, parts); }
+  void check(auto require) const {
+    require(parts.columns == 2 * logits.rows && parts.dtype == DType::f32, "each part has a softmax for each row");
   }
 };
 

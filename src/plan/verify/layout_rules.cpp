@@ -1,6 +1,7 @@
 // Checks that every unit has one stage, and every element one place and one owner.
 
 #include <algorithm>
+#include <set>
 
 #include "plan/verify/rules.hpp"
 
@@ -15,6 +16,8 @@ void check_group(const Site& site, const Plan& plan, const Layout& layout, Group
     site.require(placement.elements.begin >= end && placement.elements.size() == parameter.elements(), Rule::layout,
                  "a parameter overlaps its neighbour, or has a place of the wrong size");
     site.require(parameter.trainable == group.trainable, Rule::layout, "a group mixes frozen and trainable parameters");
+    site.require(parameter.cut_by == group.sharding.windows, Rule::layout,
+                 "a group takes different windows for copies, or the reverse");
     end = placement.elements.end;
   }
   site.require(end <= group.elements, Rule::layout, "a parameter lies outside its group");
@@ -30,10 +33,10 @@ void check_group(const Site& site, const Plan& plan, const Layout& layout, Group
 }
 
 void check_sharding(const Site& site, const Mesh& mesh, const StagePlan& stage, const Group& group) {
-  const auto& [state, gradients, weights] = group.sharding;
-  site.require(
-      !(state - mesh.spanned(data_axes)) && (!gradients || gradients == state) && (!weights || weights == state),
-      Rule::layout, "weights, gradients and state are not cut along the same data-parallel axes");
+  const auto& [state, gradients, weights, windows] = group.sharding;
+  site.require(!(state - (mesh.spanned(stage_axes) - windows)) && (!gradients || gradients == state) &&
+                   (!weights || weights == state),
+               Rule::layout, "weights, gradients and state are not cut along the same data-parallel axes");
   const auto holds = [&](BufferId id, bool cut) {
     if (!id) return false;
     const Buffer& buffer = stage.buffers[id];
@@ -76,6 +79,41 @@ void check_shards(const Site& site, const Mesh& mesh, const StagePlan& stage) {
   for (std::size_t i = 1; i < slices.size(); ++i) {
     site.require(slices[i - 1].buffer != slices[i].buffer || slices[i - 1].elements.end <= slices[i].elements.begin,
                  Rule::layout, "two shards overlap");
+  }
+}
+
+void check_windows(const Site& site, const Mesh& mesh, const Parameter& parameter) {
+  const std::vector<int> ranks = mesh.members(parameter.cut_by, 0);
+  for (const NamedTensor& tensor : parameter.parts) {
+    std::vector<Window> windows;
+    for (const int rank : ranks) {
+      const Window& window = windows.emplace_back(tensor.window(mesh.window_of(parameter.cut_by, rank)));
+      site.require(window.count_before(tensor.whole_elements()) <= tensor.elements.size(), Rule::layout,
+                   "a window does not fit its place");
+    }
+    site.require(tile(windows, tensor.whole_elements()), Rule::layout, "a tensor's windows leave a gap or overlap");
+  }
+}
+
+/// What the ranks with one window count of a bucket must be all of it, once; and on the last stage nothing of a shared
+/// one.
+void check_counting(const Site& site, const Mesh& mesh, const Layout& layout) {
+  std::set<std::tuple<Sharding, bool, std::vector<std::int64_t>>> seen;
+  for (const BucketId id : layout.buckets.ids()) {
+    const Group& group = layout.group_of(id);
+    const Range whole = layout.buckets[id].whole();
+    std::vector<std::int64_t> bounds = layout.buckets[id].bounds;
+    for (std::int64_t& bound : bounds) bound -= whole.begin;
+    if (!seen.emplace(group.sharding, group.shared, std::move(bounds)).second) continue;
+    std::vector<Range> parts;
+    for (const int rank : mesh.members(stage_axes - group.sharding.windows, site.rank)) {
+      if (const Range part = layout.counted(id, mesh, rank); !part.empty()) parts.push_back(part);
+    }
+    std::ranges::sort(parts, {}, &Range::begin);
+    std::int64_t end = whole.begin;
+    for (const Range& part : parts) end = part.begin == end ? part.end : -1;
+    site.require(end == (group.shared && site.rank > 0 ? whole.begin : whole.end), Rule::layout,
+                 "an element does not count exactly once in the norm");
   }
 }
 
@@ -139,7 +177,9 @@ void check_layouts(const Plan& plan, const ModelProfile& model) {
     }
     for (const int rank : plan.mesh.members(cutting, site.rank))
       check_shards({.model = &model, .rank = rank}, plan.mesh, stage);
+    check_counting(site, plan.mesh, stage.layout);
   }
+  for (const Parameter& parameter : model.parameters) check_windows(first, plan.mesh, parameter);
   first.require(std::ranges::all_of(stages_of_unit, [](int count) { return count == 1; }), Rule::layout,
                 "a unit is on no stage, or on several");
   for (const std::vector<Holder>& of_parameter : holders) {

@@ -17,6 +17,7 @@ struct Signature {
   BucketId bucket;
   std::vector<int> send_peers;
   std::vector<int> receive_peers;
+  std::pair<std::int64_t, std::int64_t> bytes;  ///< Given and got, in a redistribution.
 
   bool operator==(const Signature&) const = default;
 };
@@ -30,6 +31,9 @@ std::optional<Signature> signature_of(const Instruction& instruction) {
   Signature signature{.kind = instruction.index()};
   if (const auto* collective = std::get_if<Collective>(&instruction)) {
     signature = {instruction.index(), collective->kind, collective->axes, collective->bucket};
+  } else if (const auto* redistribute = std::get_if<Redistribute>(&instruction)) {
+    signature.axes = redistribute->axes;
+    signature.bytes = {redistribute->from.bytes.size(), redistribute->into.bytes.size()};
   } else if (const auto* exchange = std::get_if<Exchange>(&instruction)) {
     for (const Message& send : exchange->sends) signature.send_peers.push_back(send.peer_stage);
     for (const Message& receive : exchange->receives) signature.receive_peers.push_back(receive.peer_stage);
@@ -151,7 +155,7 @@ void check_order(const Plan& plan, const ModelProfile& model, std::span<const Pr
   for (int stage = 0; stage < plan.mesh.stages(); ++stage) {
     const int first = plan.mesh.first_rank_of(stage);
     queues.push_back(transfers_of({&model, &plan.stages[stage], program_of_rank[first], first}));
-    for (int replica = 1; replica < plan.mesh.data_ranks(); ++replica) {
+    for (int replica = 1; replica < plan.mesh.stage_ranks(); ++replica) {
       const int rank = first + replica;
       if (program_of_rank[rank] == program_of_rank[first]) continue;
       check_same_transfers(queues.back(), {&model, &plan.stages[stage], program_of_rank[rank], rank});

@@ -6,6 +6,7 @@
 
 #include "plan/verify/memory_rules.hpp"
 #include "plan/verify/rules.hpp"
+#include "plan/verify/span_rules.hpp"
 
 namespace zt::verifier {
 namespace {
@@ -45,6 +46,7 @@ class Interpreter {
         sharing_(which == &StagePlan::share),
         site_{&model, &stage_, &(stage_.*which), plan.mesh.first_rank_of(stage)},
         memory_(stage_, site_),
+        spans_(model, site_),
         contents_(stage_.buffers.size()),
         places_(model.parameters.size()),
         members_(layout_.buckets.size()) {
@@ -60,8 +62,11 @@ class Interpreter {
 
   Traffic run() {
     for (site_.instruction = 0; site_.instruction < std::ssize(site_.program->instructions); ++site_.instruction) {
-      std::visit([&](const auto& instruction) { apply(instruction); }, site_.program->instructions[site_.instruction]);
+      const Instruction& next = site_.program->instructions[site_.instruction];
+      spans_.admit(next);
+      std::visit([&](const auto& instruction) { apply(instruction); }, next);
     }
+    spans_.finish();
     memory_.finish();
     site_.require(agreed_ || sharing_, Rule::order, "the ranks never agree on the step");
     for (const BucketId bucket : layout_.buckets.ids()) {
@@ -214,6 +219,17 @@ class Interpreter {
     for (const GradientTarget& target : compute.gradients) write_gradient(compute, target);
   }
 
+  void apply(const Redistribute& transfer) {
+    memory_.start(transfer.transfer);
+    for (const BufferSlice* slice : {&transfer.from, &transfer.into}) {
+      const std::int64_t width = size_of(stage_.buffers[slice->buffer].dtype);
+      memory_.claim(transfer.transfer, slice->buffer, {slice->bytes.begin / width, ceil_div(slice->bytes.end, width)},
+                    slice == &transfer.into);
+    }
+  }
+
+  void apply(const Resume& /*resume*/) {}
+
   void apply(const Collective& collective) {
     memory_.start(collective.transfer);
     collective.kind == Collective::Kind::all_gather ? gather(collective) : reduce(collective);
@@ -303,8 +319,9 @@ class Interpreter {
   /// The rank's own gradient of a bucket must hold every term of this stage, from every rank that has such terms.
   void require_complete_gradient(BucketId bucket) {
     const Gradient& gradient = read_gradient(bucket, own_gradient(bucket));
-    const Axes with_terms = plan_.mesh.spanned(data_axes) | (group_of(bucket).shared ? Axes{Axis::ends} : Axes{});
+    const Axes users = plan_.mesh.spanned(stage_axes) | (group_of(bucket).shared ? Axes{Axis::ends} : Axes{});
     for (const ParamId parameter : members_[bucket]) {
+      const Axes with_terms = users - model_.parameters[parameter].cut_by;
       const std::vector<Term> expected = expected_terms(parameter);
       const std::vector<Term>& held = gradient.terms.at(parameter);
       if (expected.empty() || !std::ranges::is_permutation(held, expected)) {
@@ -375,6 +392,7 @@ class Interpreter {
   bool sharing_;
   Site site_;
   MemoryRules memory_;
+  SpanRules spans_;
   Table<BufferId, Content> contents_;
   Table<ParamId, Place> places_;
   Table<BucketId, std::vector<ParamId>> members_;

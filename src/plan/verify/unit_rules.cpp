@@ -55,7 +55,7 @@ class UnitInterpreter {
     const ValueInfo& value = unit_.values[id];
     const Place& place = unit_.places[id];
     const std::int64_t element = size_of(value.kind == ValueInfo::Kind::activation ? options_.dtype : DType::f32);
-    const std::int64_t tokens = place.region == Region::scratch ? unit_.chunk_tokens : options_.tokens();
+    const std::int64_t tokens = place.region == Region::scratch ? unit_.chunk_tokens : options_.own_tokens();
     // Kernels take statistics, and other units take what crosses to them, as dense matrices.
     const auto crossing = unit_.boundary.find(id);
     const bool crosses = crossing != unit_.boundary.end();
@@ -65,12 +65,13 @@ class UnitInterpreter {
                 (!crosses || (place.region == crossing->second && place.offset_bytes == 0)),
             Rule::placement, "a value does not lie where, or as, its readers expect it");
     return {place.region, place.offset_bytes, value.columns * element, place.stride * element,
-            value.kind == ValueInfo::Kind::row ? 1 : tokens};
+            value.kind == ValueInfo::Kind::row ? 1 : tokens * value.shares};
   }
 
   void run(Phase phase) {
     phase_ = phase;
     contributed_.clear();
+    transfers_.clear();
     std::erase_if(intact_, [&](ValueId value) {
       const Region region = unit_.places[value].region;
       return region == Region::scratch || promised().written_bytes[region] > 0;
@@ -80,6 +81,7 @@ class UnitInterpreter {
       apply({node, unit_.values});
     }
     node_ = nullptr;
+    check_redistributions();
     require(std::ranges::is_permutation(contributed_, promised().gradients), Rule::nodes,
             "its gradients are not those of its profile");
     for (const Region region : promised().regions()) {
@@ -92,10 +94,48 @@ class UnitInterpreter {
     }
   }
 
+  void check_tokens(const NodeView& view) {
+    const Reach reach = traits_of(view.node).reach;
+    if (reach == Reach::ranks) return transfers_.push_back(&view.node);
+    require(unit_.chunk_tokens == options_.own_tokens() || reach == Reach::token, Rule::nodes,
+            "it cannot run on a chunk of the tokens");
+    std::set<int> shares;
+    if (reach == Reach::sequence) shares.insert(options_.ranks.size());
+    for (const std::vector<ValueId>* operands : {&view.node.inputs, &view.node.outputs}) {
+      for (const ValueId id : *operands) {
+        if (id && !unit_.values[id].parameter && unit_.values[id].kind != ValueInfo::Kind::row)
+          shares.insert(unit_.values[id].shares);
+      }
+    }
+    require(shares.size() <= 1 || reach == Reach::place, Rule::nodes,
+            "its operands are of different tokens, or it lacks some that it needs");
+  }
+
+  /// The profile must list each transfer of each chunk, with the bytes of its operands.
+  void check_redistributions() const {
+    std::vector<Redistribution> wanted;
+    for (std::int64_t first = 0; first < options_.own_tokens(); first += unit_.chunk_tokens) {
+      const Range chunk = zt::overlap(Range{first, first + unit_.chunk_tokens}, Range{0, options_.own_tokens()});
+      const auto slice_of = [&](ValueId id) {
+        const Footprint place = footprint(id);
+        require(place.stride == place.width, Rule::placement, "a transfer's operand has gaps between its rows");
+        const Range rows = place.region == Region::scratch ? chunk.shifted(-first) : chunk;
+        const std::int64_t width = place.width * unit_.values[id].shares;
+        return RegionSlice{place.region, Range{rows.begin * width, rows.end * width}.shifted(place.offset)};
+      };
+      for (const Node* node : transfers_) {
+        Redistribution& transfer = wanted.emplace_back(redistribution_of(*node).value_or(Redistribution{}));
+        transfer.dtype = unit_.values[node->result()].kind == ValueInfo::Kind::statistic ? DType::f32 : options_.dtype;
+        transfer.from = slice_of(node->inputs.front());
+        transfer.into = slice_of(node->result());
+      }
+    }
+    require(wanted == promised().redistributions, Rule::nodes, "its transfers are not those of its profile");
+  }
+
   void apply(const NodeView& view) {
     require(promised().runs && view.fits(), Rule::nodes, "its phase is never run, or its operands do not fit its op");
-    require(unit_.chunk_tokens == options_.tokens() || traits_of(view.node).reach == Reach::token, Rule::nodes,
-            "it cannot run on a chunk of the tokens");
+    check_tokens(view);
     for (const ValueId input : view.node.inputs) {
       if (input) read(input);
     }
@@ -162,6 +202,7 @@ class UnitInterpreter {
   std::set<ValueId> computed_;
   std::set<ValueId> intact_;  ///< Those of them that their memory still holds.
   std::set<ParamId> contributed_;
+  std::vector<const Node*> transfers_;
 };
 
 }  // namespace

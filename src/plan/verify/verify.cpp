@@ -48,7 +48,7 @@ void check_programs(const Plan& plan, const ModelProfile& model, Program StagePl
   std::vector<const Program*> programs;
   for (int stage = 0; stage < plan.mesh.stages(); ++stage) {
     traffic.push_back(check_program(plan, model, stage, which));
-    programs.insert(programs.end(), plan.mesh.data_ranks(), &(plan.stages[stage].*which));
+    programs.insert(programs.end(), plan.mesh.stage_ranks(), &(plan.stages[stage].*which));
   }
   check_order(plan, model, programs);
   check_messages(traffic);

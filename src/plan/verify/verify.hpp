@@ -14,7 +14,7 @@
 namespace zt {
 
 enum class Rule : std::uint8_t {
-  layout,       ///< Every element has one place and one owner.
+  layout,       ///< Every element has one place and one owner, and counts once in the norm.
   gradients,    ///< Each use's gradient, for each micro-batch, reaches its owner exactly once before the update.
   sums,         ///< Each gradient is summed once over each axis along which ranks have terms of it, and over no other.
   weights,      ///< No parameter is read unless it is gathered and current.

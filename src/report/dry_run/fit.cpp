@@ -32,8 +32,11 @@ Variant variant_of(const Config& config) {
           config.activation_checkpointing, config.batch.micro_size,  config.zero.shard_size};
 }
 
+/// The search leaves [parallel] as it is, so it has so many ranks to deal out.
+int free_ranks(const Config& config) { return world_size_of(config) / config.parallel.size(); }
+
 std::int64_t rows_per_rank(const Config& config, int stages) {
-  return config.batch.global_size / (world_size_of(config) / stages);
+  return config.batch.global_size / (free_ranks(config) / stages);
 }
 
 Config with_variant(const Config& original, const Variant& variant) {
@@ -55,8 +58,8 @@ Config with_variant(const Config& original, const Variant& variant) {
 /// Adds the variants of one pipeline that give up speed for memory.
 void add_variants(const Config& config, int stages, Schedule schedule, std::vector<Variant>& variants) {
   const std::int64_t rows = rows_per_rank(config, stages);
-  const bool shards = stages < world_size_of(config);
-  const bool groups_divide = config.zero.shard_size > 0 && world_size_of(config) / stages % config.zero.shard_size == 0;
+  const bool shards = stages < free_ranks(config) || config.parallel.context > 1;
+  const bool groups_divide = config.zero.shard_size > 0 && free_ranks(config) / stages % config.zero.shard_size == 0;
   // With few blocks or ranks, a high stage's buffers can outweigh what it shards.
   const int lowest_stage =
       shards && stages == config.pipeline.stages ? std::min(config.zero.stage, 1) : config.zero.stage;
@@ -77,7 +80,7 @@ void add_variants(const Config& config, int stages, Schedule schedule, std::vect
 }
 
 std::vector<Variant> variants_of(const Config& config) {
-  const int world_size = world_size_of(config);
+  const int world_size = free_ranks(config);
   std::vector<Variant> variants;
   for (int stages = 1; stages <= std::min(world_size, most_pipeline_stages); ++stages) {
     if (world_size % stages != 0 || config.batch.global_size % (world_size / stages) != 0) continue;
@@ -181,6 +184,7 @@ std::string fit_advice(const Config& config, const FitSearch& search) {
                        format_bytes(search.cheapest->bytes), fmt::join(search.cheapest->sets, " --set "));
   }
   std::vector<std::string_view> ways{"more devices", "a shorter data.sequence_length"};
+  if (free_ranks(config) > 1) ways.emplace_back("a larger parallel.tensor or parallel.context");
   if (config.precision.dtype == DType::f32) {
     ways.emplace_back("a 16-bit precision.dtype");
   } else if (config.precision.main_grad) {

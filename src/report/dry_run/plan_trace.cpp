@@ -59,8 +59,14 @@ class Simulator {
   }
 
   bool operator()(const Compute& compute) {
-    const double flops = model_.units[compute.unit].phases[compute.phase].flops;
-    return work(flops / speeds_.flops_per_us);
+    return (*this)(Resume{.unit = compute.unit, .phase = compute.phase, .span = 0});
+  }
+  bool operator()(const Resume& resume) {
+    return work(model_.units[resume.unit].phases[resume.phase].flops_of(resume.span) / speeds_.flops_per_us);
+  }
+  bool operator()(const Redistribute& transfer) {
+    const std::int64_t bytes = std::max(transfer.from.bytes.size(), transfer.into.bytes.size());
+    return start(transfer.transfer, bytes - (bytes / plan_.mesh.size(transfer.axes)));
   }
   bool operator()(const Collective& collective) {
     const int passes = collective.kind == Collective::Kind::all_reduce ? 2 : 1;
@@ -152,7 +158,7 @@ class Simulator {
 
 std::vector<TraceEvent> trace_of_plan(const Plan& plan, const ModelProfile& model, bool cuda) {
   constexpr int most_ranks_shown = 16;
-  const int replicas = plan.mesh.world_size() <= most_ranks_shown ? plan.mesh.data_ranks() : 1;
+  const int replicas = plan.mesh.world_size() <= most_ranks_shown ? plan.mesh.stage_ranks() : 1;
   const std::vector<StageClock> clocks = Simulator(plan, model, cuda ? nominal_gpu : nominal_cpu).run();
   std::vector<TraceEvent> events;
   for (int stage = 0; stage < plan.mesh.stages(); ++stage) {

@@ -68,9 +68,9 @@ std::string job_section(const DryRunFacts& facts) {
                                counted(batch.global_size, "row"), batch.micro_size, batch.accumulation_steps,
                                mesh.data_ranks(),
                                format_count(static_cast<double>(batch.global_size * config.data.sequence_length)))) +
-         paragraph("ranks",
-                   fmt::format("{} on {} = {} data-parallel ({}){}", mesh.world_size(), facts.cuda ? "cuda" : "cpu",
-                               mesh.data_ranks(), describe_zero(config), mesh.stages() > 1 ? stages : "")) +
+         paragraph("ranks", fmt::format("{} on {} = {} data-parallel ({}){}{}", mesh.world_size(),
+                                        facts.cuda ? "cuda" : "cpu", mesh.data_ranks(), describe_zero(config),
+                                        describe_parallel(config), mesh.stages() > 1 ? stages : "")) +
          paragraph("step",
                    fmt::format("{}, compile {}, checkpointing {}; {}, lr {} {}", name_of(config.precision.dtype),
                                value("compile.mode"), value("activation_checkpointing.mode"), value("optimizer.type"),
@@ -117,7 +117,7 @@ std::string memory_bar(const RankPrediction& rank, std::int64_t full_bytes) {
 
 std::string memory_row(const DryRunFacts& facts, int stage) {
   const Mesh& mesh = facts.plan.mesh;
-  const auto replicas = std::span(facts.prediction.ranks).subspan(mesh.first_rank_of(stage), mesh.data_ranks());
+  const auto replicas = std::span(facts.prediction.ranks).subspan(mesh.first_rank_of(stage), mesh.stage_ranks());
   const RankPrediction fullest = std::ranges::max(replicas, {}, &RankPrediction::peak_tensor_bytes);
   const RankPrediction busiest = std::ranges::max(replicas, {}, &RankPrediction::bytes_sent_per_step);
   std::string layers = fmt::to_string(blocks_of(facts.plan.stages.at(stage), facts.model));
@@ -240,6 +240,8 @@ std::string dry_run_json(const DryRunFacts& facts) {
   json.put("world_size", Datum::of_integer(mesh.world_size()));
   json.put("data_parallel", Datum::of_integer(mesh.data_ranks()));
   json.put("pipeline_stages", Datum::of_integer(mesh.stages()));
+  json.put("context_parallel", Datum::of_integer(mesh.size({Axis::context})));
+  json.put("tensor_parallel", Datum::of_integer(mesh.size({Axis::tensor})));
   json.put("device", Datum::of_text(facts.cuda ? "cuda" : "cpu"));
   json.put("parameters", Datum::of_integer(facts.parameters));
   json.put("trainable_parameters", Datum::of_integer(facts.trainable_parameters));

@@ -22,12 +22,12 @@ using Mutation = std::function<bool(StagePlan& stage, Program& program, int inde
 
 /// Applies the mutation at a few places of each of many random jobs. The damage must break one of `rules`, and each of
 /// them must be broken somewhere.
-void expect_caught(const std::set<Rule>& rules, const Mutation& mutate,
-                   Program StagePlan::* which = &StagePlan::train) {
+void expect_caught(const std::set<Rule>& rules, const Mutation& mutate, Program StagePlan::* which = &StagePlan::train,
+                   Over axes = Over::data_and_pipeline) {
   int tried = 0;
   std::set<Rule> broken;
-  for (std::uint64_t seed = 0; seed < 90; ++seed) {
-    const RandomJob job = random_job(seed);
+  for (std::uint64_t seed = 0; seed < (axes == Over::all_axes ? 20U : 90U); ++seed) {
+    const RandomJob job = random_job(seed, axes);
     const ModelProfile& model = job.compiled.profile;
     Plan plan = make_plan(job.config, model, job.world_size);
     REQUIRE_FALSE(find_violation(plan, model));
@@ -139,6 +139,46 @@ TEST_CASE("the evaluation program is held to the same rules") {
   expect_caught({Rule::buffers}, drop(is<Wait>), &StagePlan::evaluate);
   expect_caught({Rule::buffers, Rule::order}, drop(is<Exchange>), &StagePlan::evaluate);
   expect_caught({Rule::buffers, Rule::activations}, drop(is<Compute>), &StagePlan::evaluate);
+}
+
+TEST_CASE("damage to the transfers within a phase is caught") {
+  const auto expect = [](Rule rule, const Mutation& mutate) {
+    expect_caught({rule}, mutate, &StagePlan::train, Over::all_axes);
+  };
+  const auto change_transfer = [](void (*damage)(Redistribute&)) {
+    return [=](StagePlan&, Program& program, int index) {
+      auto* transfer = std::get_if<Redistribute>(&program.instructions[index]);
+      if (transfer != nullptr) damage(*transfer);
+      return transfer != nullptr;
+    };
+  };
+  expect(Rule::activations, drop(is<Redistribute>));
+  expect(Rule::activations, drop(is<Resume>));
+  expect(Rule::activations, change_transfer([](Redistribute& transfer) { transfer.axes = {Axis::shard}; }));
+  expect(Rule::activations, change_transfer([](Redistribute& transfer) { --transfer.into.bytes.end; }));
+  expect(Rule::buffers, [](StagePlan&, Program& program, int index) {
+    if (!is<Resume>(program.instructions[index])) return false;
+    hoist(program.instructions, index, index - 1);
+    return true;
+  });
+  expect(Rule::sums,
+         change(is_sum_along<Axis::tensor>, [](Collective& sum) { sum.axes = sum.axes - Axes{Axis::tensor}; }));
+  expect(Rule::sums,
+         change(is_sum_along<Axis::context>, [](Collective& sum) { sum.axes = sum.axes - Axes{Axis::context}; }));
+}
+
+TEST_CASE("windows that do not tile their tensor, or that are taken for copies, are caught") {
+  RandomJob job = random_job(0, Over::all_axes);
+  for (std::uint64_t seed = 1; job.config.parallel.tensor == 1; ++seed) job = random_job(seed, Over::all_axes);
+  const Plan plan = make_plan(job.config, job.compiled.profile, job.world_size);
+  const auto said_after = [&](void (*damage)(Parameter&)) {
+    ModelProfile model = job.compiled.profile;
+    damage(model.parameters.front());
+    return find_violation(plan, model).value_or(Violation{}).message;
+  };
+  CHECK_THAT(said_after([](Parameter& table) { table.parts.front().cut.shares *= 2; }),
+             ContainsSubstring("windows leave a gap"));
+  CHECK_THAT(said_after([](Parameter& table) { table.cut_by = {}; }), ContainsSubstring("windows for copies"));
 }
 
 TEST_CASE("each damage to a layout is caught by the check that is there for it") {

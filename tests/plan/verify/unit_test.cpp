@@ -18,10 +18,11 @@ namespace {
 using Mutation = std::function<bool(CompiledUnit& unit, std::vector<Node>& nodes, std::size_t index)>;
 
 /// Applies the mutation wherever it applies in one phase of the last block of many random jobs.
-void expect_caught(Rule rule, const std::string& words, Phase phase, const Mutation& mutate) {
+void expect_caught(Rule rule, const std::string& words, Phase phase, const Mutation& mutate,
+                   synthetic::Over axes = synthetic::Over::data_and_pipeline) {
   int tried = 0;
   for (std::uint64_t seed = 0; seed < 60; ++seed) {
-    CompiledModel model = synthetic::random_job(seed).compiled;
+    CompiledModel model = synthetic::random_job(seed, axes).compiled;
     if (model.units.empty()) continue;
     REQUIRE_FALSE(find_unit_violation(model));
     CompiledUnit& unit = *(model.units.end() - 2);
@@ -56,6 +57,17 @@ TEST_CASE("a dropped node is caught") {
     nodes.erase(nodes.begin() + index);
     return true;
   });
+}
+
+TEST_CASE("a transfer that the profile does not have is caught") {
+  expect_caught(
+      Rule::nodes, "transfers are not those of its profile", Phase::forward,
+      [](CompiledUnit&, std::vector<Node>& nodes, std::size_t index) {
+        const auto* swap = nodes[index].op.as<op::AllToAll>();
+        if (swap != nullptr) nodes[index].op = op::AllToAll{{{Axis::shard}, swap->ranks}};
+        return swap != nullptr;
+      },
+      synthetic::Over::all_axes);
 }
 
 TEST_CASE("a node that runs before its operand is made is caught") {

@@ -251,8 +251,9 @@ class Attention {
       tile.keys.begin = std::min(tile.keys.begin, first);
       tile.common_keys.begin = std::max(tile.common_keys.begin, first);
       if (args_.mask.probability == 0) continue;
-      const std::uint64_t key = dropout_line_key(args_.mask.row_keys[sequence_], args_.mask.site,
-                                                 static_cast<std::uint64_t>((head_ * args_.sequence_length) + query));
+      const std::uint64_t key =
+          dropout_line_key(args_.mask.row_keys[sequence_], args_.mask.site,
+                           static_cast<std::uint64_t>(((args_.mask.first + head_) * args_.sequence_length) + query));
       tile.dropout_low[lane] = static_cast<std::uint32_t>(key);
       tile.dropout_high[lane] = static_cast<std::uint32_t>(key >> 32U);
     }

@@ -13,8 +13,7 @@ void run(Workers& workers, const DropoutArgs& args) {
     return;
   }
   for_rows(workers, args.in, [&](Index token, Range columns) {
-    const std::uint64_t key = dropout_line_key(mask.row_keys[token / args.sequence_length], mask.site,
-                                               static_cast<std::uint64_t>(token % args.sequence_length));
+    const std::uint64_t key = mask.key_of_token(token, args.sequence_length);
     const Words key_low = all_words(static_cast<std::uint32_t>(key));
     const Words key_high = all_words(static_cast<std::uint32_t>(key >> 32U));
     const std::uint32_t threshold = dropout_threshold(mask.probability);

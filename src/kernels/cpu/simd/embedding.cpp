@@ -19,8 +19,11 @@ template <>
 void run(Workers& workers, const EmbeddingArgs& args) {
   for_rows(workers, args.rows, [&](Index token, Range columns) {
     const Row out = row_of(args.rows, token);
-    const Row entry = row_of(args.table, args.indices[token]);
-    if (args.accumulate) {
+    const Index index = args.part.row_in(args.table, args.indices[token]);
+    const Row entry = row_of(args.table, std::max<Index>(index, 0));
+    if (index < 0) {
+      if (!args.accumulate) for_spans(columns, [&](Span at) { out.set(at, all(0)); });
+    } else if (args.accumulate) {
       for_spans(columns, [&](Span at) { out.set(at, out[at] + entry[at]); });
     } else {
       copy_row(entry, out, columns);
@@ -36,7 +39,8 @@ void run(Workers& workers, const EmbeddingBackwardArgs& args) {
   Index* const order = workers.scratch<Index>(0, args.rows.rows);
   Index count = 0;
   for (Index token = 0; token < args.rows.rows; ++token) {
-    if (args.indices[token] != args.padding_index) order[count++] = (args.indices[token] * tokens_limit) + token;
+    const Index index = args.part.row_in(args.table, args.indices[token]);
+    if (index >= 0 && args.indices[token] != args.padding_index) order[count++] = (index * tokens_limit) + token;
   }
   std::sort(order, order + count);
   const int parts = workers.parts_for(ceil_div(args.rows.columns, cache_line_bytes), count * cache_line_bytes);
