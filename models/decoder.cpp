@@ -54,11 +54,11 @@ Value Decoder::out_of_heads(const Scope& module, Value attended) const {
   return linear(module, attended, hidden_size, {.bias = output_bias, .cut = CutBy::input});
 }
 
-Value Decoder::attend(Value query, Value key, Value value, const Layer& layer) const {
+Value Decoder::attend(Value query, Value key, Value value, const Layer& layer, ValueId sink_scores) const {
   if (layer.query_rotation) query = rotary(query, layer.query_rotation, layer.head_dim);
   if (layer.key_rotation) key = rotary(key, layer.key_rotation, layer.head_dim);
   const float scale = attention_scale.value_or(1 / std::sqrt(static_cast<float>(layer.head_dim)));
-  return attention(query, key, value, {layer.head_dim, layer.window, scale, attention_dropout});
+  return attention(query, key, value, {layer.head_dim, layer.window, scale, attention_dropout, sink_scores});
 }
 
 Value Decoder::self_attention(const Scope& module, Value x, const Layer& layer) const {
@@ -69,19 +69,23 @@ Value Decoder::self_attention(const Scope& module, Value x, const Layer& layer) 
     query = norm(module / "q_norm", query, layer.head_dim);
     key = norm(module / "k_norm", key, layer.head_dim);
   }
-  return out_of_heads(module / "o_proj", attend(query, key, value, layer));
+  const ValueId sink_scores =
+      sinks ? x.builder->weight((module / "sinks").path, {heads}, {Initializer::Kind::normal, deviation}) : ValueId();
+  return out_of_heads(module / "o_proj", attend(query, key, value, layer, sink_scores));
 }
 
-Value Decoder::gated_mlp(const Scope& module, Value x, const Layer& layer) const {
+Value Decoder::gated_mlp(const Scope& module, Value x, std::int64_t width, std::optional<Value> share) const {
   const LinearOptions options{.bias = mlp_bias, .cut = CutBy::output};
-  const Value gate = linear(module / "gate_proj", x, layer.intermediate_size, options);
-  const Value up = linear(module / "up_proj", x, layer.intermediate_size, options);
-  return linear(module / "down_proj", activate(activation, gate) * up, x.columns,
-                {.bias = mlp_bias, .cut = CutBy::input});
+  const Value gate = linear(module / "gate_proj", x, width, options);
+  const Value up = linear(module / "up_proj", x, width, options);
+  Value opened = activate(activation, gate) * up;
+  if (share) opened = opened * pick(*share, width, {1, 1, {{{0, 0, 1}}}});
+  return linear(module / "down_proj", opened, x.columns, {.bias = mlp_bias, .cut = CutBy::input});
 }
 
 Value Decoder::add_mlp(const Scope& block, Value x, const Layer& layer) const {
-  return x + (gated_mlp(block / "mlp", norm(block / "post_attention_layernorm", x), layer) * branch_scale);
+  const Value normed = norm(block / "post_attention_layernorm", x);
+  return x + ((mlp ? mlp(block / "mlp", normed, layer) : gated_mlp(block / "mlp", normed, layer)) * branch_scale);
 }
 
 Decoder read_decoder(Settings& settings, const DecoderDefaults& defaults) {

@@ -65,21 +65,28 @@ struct Decoder {
   bool output_bias = false;
   bool mlp_bias = false;
   bool qk_norm = false;
+  bool sinks = false;
   float norm_offset = 0;                 ///< 1 where a norm multiplies by 1 + its weight.
   std::optional<float> attention_scale;  ///< Otherwise 1 / sqrt(head_dim).
   float embedding_scale = 1;
   float branch_scale = 1;  ///< Of what a block adds to the hidden state.
   float logit_scale = 1;
   float logit_cap = 0;
+  std::function<Value(const Scope& module, Value x, const Layer& layer)> mlp;  ///< Otherwise gated_mlp.
 
   /// Over runs of `width` columns; 0 is the whole row.
   [[nodiscard]] Value norm(const Scope& module, Value x, std::int64_t width = 0) const;
   [[nodiscard]] Value into_heads(const Scope& module, Value x, std::int64_t count, const Layer& layer) const;
   [[nodiscard]] Value out_of_heads(const Scope& module, Value attended) const;
   /// Rotary and attention.
-  [[nodiscard]] Value attend(Value query, Value key, Value value, const Layer& layer) const;
+  [[nodiscard]] Value attend(Value query, Value key, Value value, const Layer& layer, ValueId sink_scores = {}) const;
   [[nodiscard]] Value self_attention(const Scope& module, Value x, const Layer& layer) const;
-  [[nodiscard]] Value gated_mlp(const Scope& module, Value x, const Layer& layer) const;
+  [[nodiscard]] Value gated_mlp(const Scope& module, Value x, const Layer& layer) const {
+    return gated_mlp(module, x, layer.intermediate_size);
+  }
+  /// With a `share`, of one column, each token's result is multiplied by it.
+  [[nodiscard]] Value gated_mlp(const Scope& module, Value x, std::int64_t width,
+                                std::optional<Value> share = {}) const;
   /// The second half of Llama's block.
   [[nodiscard]] Value add_mlp(const Scope& block, Value x, const Layer& layer) const;
 };

@@ -28,12 +28,14 @@ struct Family {
   Whole whole;
   bool stores_transposed = false;  ///< The blocks' linear layers have weights of [in, out].
   std::string_view lora_target;    ///< The default, where there is no q_proj or v_proj.
+  bool stores_experts_transposed = false;
 };
 
 extern const Family llama, mistral, ministral3, qwen2, qwen3, qwen3_5, gemma3, gemma4, phi3, smollm3, granite, olmo3,
-    gpt2;
-inline constexpr std::array families{&llama,  &mistral, &ministral3, &qwen2,   &qwen3, &qwen3_5, &gemma3,
-                                     &gemma4, &phi3,    &smollm3,    &granite, &olmo3, &gpt2};
+    gpt2, qwen3_moe, qwen3_5_moe, mixtral, gpt_oss, deepseek_v3;
+inline constexpr std::array families{&llama,  &mistral,   &ministral3,  &qwen2,   &qwen3,   &qwen3_5,
+                                     &gemma3, &gemma4,    &phi3,        &smollm3, &granite, &olmo3,
+                                     &gpt2,   &qwen3_moe, &qwen3_5_moe, &mixtral, &gpt_oss, &deepseek_v3};
 
 // What they share.
 

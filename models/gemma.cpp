@@ -36,9 +36,10 @@ float embedding_scale(const Settings& settings, std::int64_t width) {
 }
 
 Value sandwich_block(const Decoder& decoder, const Scope& block, Value x, const Layer& layer,
-                     const std::function<Value(Value)>& attention) {
+                     const std::function<Value(Value)>& attention, const std::function<Value(Value)>& beside_mlp) {
   x = x + decoder.norm(block / "post_attention_layernorm", attention(decoder.norm(block / "input_layernorm", x)));
-  const Value fed = decoder.gated_mlp(block / "mlp", decoder.norm(block / "pre_feedforward_layernorm", x), layer);
+  Value fed = decoder.gated_mlp(block / "mlp", decoder.norm(block / "pre_feedforward_layernorm", x), layer);
+  if (beside_mlp) fed = decoder.norm(block / "post_feedforward_layernorm_1", fed) + beside_mlp(x);
   return x + decoder.norm(block / "post_feedforward_layernorm", fed);
 }
 

@@ -14,6 +14,6 @@ float embedding_scale(const Settings& settings, std::int64_t width);
 
 /// A block with a norm before and after each branch.
 Value sandwich_block(const Decoder& decoder, const Scope& block, Value x, const Layer& layer,
-                     const std::function<Value(Value)>& attention);
+                     const std::function<Value(Value)>& attention, const std::function<Value(Value)>& beside_mlp = {});
 
 }  // namespace zt

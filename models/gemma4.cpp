@@ -1,11 +1,13 @@
-// Gemma 4, dense: wider heads in the layers without a window, and a norm on the values. The small sizes also have an
-// embedding for each layer, and their last layers take the keys and values of earlier ones.
+// Gemma 4: wider heads in the layers without a window, and a norm on the values. The small sizes also have an
+// embedding for each layer, and their last layers take the keys and values of earlier ones. The routed sizes
+// have experts beside the MLP.
 
 #include <algorithm>
 #include <cmath>
 #include <tuple>
 
 #include "models/gemma.hpp"
+#include "models/routed.hpp"
 
 namespace zt {
 namespace {
@@ -14,7 +16,9 @@ class Gemma4 {
  public:
   explicit Gemma4(Settings& settings) : settings_(settings), decoder_(read_gemma(settings, 262144, 30)) {
     decoder_.attention_scale = 1;
-    settings.refuse("enable_moe_block", "false", "only the dense sizes are trained");
+    if (settings.flag("enable_moe_block", false))
+      routed_ = read_routed(settings, decoder_, depth(), {"num_experts", 128}, {"top_k_experts", 8},
+                            {"moe_intermediate_size", 704});
     settings.refuse("use_bidirectional_attention", R"("vision")", "attention between tokens of text is always causal");
     values_are_keys_ = settings.flag("attention_k_eq_v", false);
     input_width_ = settings.size("hidden_size_per_layer_input", 256, 0, Settings::largest_size / most_layers);
@@ -117,14 +121,27 @@ class Gemma4 {
     return {key, value};
   }
 
+  [[nodiscard]] Value routed_branch(const Routed& routed, const Scope& scope, Value x) const {
+    const Scope router = scope / "router";
+    const Value scaled = norm(router, x, {.eps = decoder_.eps, .width = x.columns}, "scale") *
+                         (1 / std::sqrt(static_cast<float>(x.columns)));
+    const Value logits = routed.logits(router / "proj", scaled);
+    const ValueId factors = x.builder->weight((router / "per_expert_scale").path, {routed.count}, {.value = 1});
+    const Value normed = decoder_.norm(scope / "pre_feedforward_layernorm_2", x);
+    return decoder_.norm(scope / "post_feedforward_layernorm_2", routed.apply(scope, normed, logits, {}, factors));
+  }
+
   Value block(const Scope& scope, Value x, const Layer& layer) {
     const Scope module = scope / "self_attn";
-    x = sandwich_block(decoder_, scope, x, layer, [&](Value normed) {
+    const auto attend = [&](Value normed) {
       const Value raw = decoder_.into_heads(module / "q_proj", normed, decoder_.heads, layer);
       const Value query = decoder_.norm(module / "q_norm", raw, layer.head_dim);
       const auto [key, value] = keys_and_values(module, normed, layer);
       return decoder_.out_of_heads(module / "o_proj", decoder_.attend(query, key, value, layer));
-    });
+    };
+    std::function<Value(Value)> beside_mlp;
+    if (routed_) beside_mlp = std::bind_front(&Gemma4::routed_branch, this, *routed_, scope);
+    x = sandwich_block(decoder_, scope, x, layer, attend, beside_mlp);
     if (input_width_ > 0) {
       const Value gate = activate(decoder_.activation, linear(scope / "per_layer_input_gate", x, input_width_));
       const Value added =
@@ -136,6 +153,7 @@ class Gemma4 {
 
   Settings& settings_;
   Decoder decoder_;
+  std::optional<Routed> routed_;
   std::vector<bool> sliding_;
   bool values_are_keys_ = false;
   std::int64_t input_width_ = 0;

@@ -89,7 +89,12 @@ void refuse_other_classes(Settings& settings, std::string_view architecture) {
 }
 
 void refuse_other_arithmetic(Settings& settings) {
-  settings.refuse("quantization_config", "null", "quantized weights cannot be trained; use the unquantized model");
+  const Json table = parse_json(settings.value_of("quantization_config"), "quantization_config");
+  const Json method = table.is_object() ? table.value("quant_method", Json()) : Json();
+  if (method != "mxfp4" && (method != "fp8" || table.value("weight_block_size", Json()).is_null())) {
+    settings.refuse("quantization_config", "null",
+                    "only fp8 in blocks and MXFP4 are widened as they load; use the unquantized model");
+  }
   settings.refuse("pruned_heads", "{}", "every layer must have all of its heads");
   settings.refuse("is_encoder_decoder", "false", "only decoders are trained");
   settings.refuse("is_causal", "true", "attention is always causal");
@@ -124,6 +129,7 @@ std::string complete_config(Settings& settings, const Family& family) {
 /// As in PEFT, a target is a module's path or the end of one.
 bool is_target(const std::string& module, const std::string& target) {
   if (target == "all-linear") return module != "lm_head";
+  if (module.ends_with(".experts.gate_up_proj") && (target == "gate_proj" || target == "up_proj")) return true;
   return module == target || module.ends_with("." + target);
 }
 
@@ -180,6 +186,23 @@ void apply_freeze(const Config& config, Model& model, Problems& problems) {
   }
 }
 
+const char* balance_notice(const Config& config, const Model& model) {
+  const bool balances = config.experts.balance_weight > 0;
+  if (model.routed_layers == 0)
+    return balances ? "experts.balance_weight has no effect on a model without routed experts" : nullptr;
+  if (balances || !config.model.from.empty()) return nullptr;
+  return "a router that starts at random tends to send most tokens to a few experts; set experts.balance_weight, such "
+         "as to "
+         "0.01, and watch busiest_expert in the metrics";
+}
+
+bool family_has(std::string_view config_json, bool Family::* trait) {
+  const Json config = parse_json(config_json, "the checkpoint's model_config");
+  return config.contains("model_type") && std::ranges::any_of(families, [&](const Family* family) {
+           return family->*trait && config["model_type"] == family->type;
+         });
+}
+
 }  // namespace
 
 std::optional<Model> build_model(const Config& config, const std::filesystem::path& folder, Problems& problems,
@@ -214,17 +237,17 @@ std::optional<Model> build_model(const Config& config, const std::filesystem::pa
                     "shorten the rows, or to extend it set model.rope_scaling and model.max_position_embeddings",
                     config.data.sequence_length, model->trained_length));
   }
+  if (const char* notice = balance_notice(config, *model)) model->notices.emplace_back(notice);
   if (config.lora) apply_lora(config, *family, *config.lora, *model, problems);
   apply_freeze(config, *model, problems);
   if (!settings.sound()) return std::nullopt;
   return model;
 }
 
-bool stores_transposed(std::string_view config_json) {
-  const Json config = parse_json(config_json, "the checkpoint's model_config");
-  return config.contains("model_type") && std::ranges::any_of(families, [&](const Family* family) {
-           return family->stores_transposed && config["model_type"] == family->type;
-         });
+bool stores_transposed(std::string_view config_json) { return family_has(config_json, &Family::stores_transposed); }
+
+bool stores_experts_transposed(std::string_view config_json) {
+  return family_has(config_json, &Family::stores_experts_transposed);
 }
 
 CompileOptions compile_options(const Config& config, const std::optional<GpuTarget>& gpu, int examples_per_row) {

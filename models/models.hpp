@@ -26,6 +26,7 @@ void shrink_model(const Model& model, std::int64_t longest_window, RowRanks rank
 
 /// Whether the blocks' linear layers of the model that a config.json describes have weights of [in, out].
 bool stores_transposed(std::string_view config_json);
+bool stores_experts_transposed(std::string_view config_json);
 
 /// How a loaded config asks for its model to be compiled.
 CompileOptions compile_options(const Config& config, const std::optional<GpuTarget>& gpu, int examples_per_row);

@@ -1,8 +1,9 @@
-// Qwen3.5: Gated DeltaNet in three layers of four, and in the fourth attention with a gate on its output.
+// Qwen3.5: Gated DeltaNet in three layers of four, and in the fourth attention with a gate on its output. Its
+// routed sizes have experts, and a shared one with a gate, in place of the MLP.
 
 #include <cmath>
 
-#include "models/decoder.hpp"
+#include "models/routed.hpp"
 
 namespace zt {
 namespace {
@@ -47,19 +48,34 @@ Value gated_attention(const Scope& module, Value x, const Decoder& decoder, cons
   return decoder.out_of_heads(module / "o_proj", activate(Activation::sigmoid, gate) * attended);
 }
 
+void read_experts(Settings& settings, Decoder& decoder) {
+  const Routed routed = read_routed(settings, decoder, std::ssize(decoder.layers), {"num_experts", 256},
+                                    {"num_experts_per_tok", 8}, {"moe_intermediate_size", 512});
+  const std::int64_t shared = settings.size("shared_expert_intermediate_size", 512);
+  decoder.mlp = [routed, shared, &decoder](const Scope& module, Value x, const Layer& /*layer*/) {
+    const Value share = activate(Activation::sigmoid, linear(module / "shared_expert_gate", x, 1));
+    const Value chosen = routed.apply(module, x, routed.logits(module / "gate", x));
+    return chosen + decoder.gated_mlp(module / "shared_expert", x, shared, share);
+  };
+}
+
+template <bool IsRouted>
 std::optional<Model> build(Settings& settings) {
   // For text, all three of its positions are the token's.
   settings.pass_on({"rope_parameters.mrope_section", "rope_parameters.mrope_interleaved"});
   settings.refuse("attn_output_gate", "true", "attention's output always has a gate");
   Decoder decoder = read_decoder(settings, {.vocab_size = 248320,
+                                            .hidden_size = IsRouted ? 2048 : 4096,
                                             .intermediate_size = 12288,
+                                            .layers = IsRouted ? 40 : 32,
                                             .max_positions = 32768,
                                             .heads = 16,
-                                            .kv_heads = 4,
+                                            .kv_heads = IsRouted ? 2 : 4,
                                             .head_dim = 256,
                                             .rotary = RotaryDefaults{.share = 0.25}});
   decoder.qkv_bias = decoder.output_bias = settings.flag("attention_bias", false);
   decoder.norm_offset = 1;
+  if (IsRouted) read_experts(settings, decoder);
   constexpr std::int64_t most = 2048;
   const DeltaNet net{
       settings.size("linear_num_key_heads", 16, 1, most), settings.size("linear_num_value_heads", 32, 1, most),
@@ -79,14 +95,18 @@ std::optional<Model> build(Settings& settings) {
   };
   std::optional<Model> model = build_decoder(settings, decoder, {block});
   if (model) model->files.carried.emplace_back("mtp.*");
-  return model;
+  return IsRouted ? with_sliced_experts(std::move(model), /*usually=*/false) : model;
 }
 
 }  // namespace
 
 const Family qwen3_5{"qwen3_5_text",
                      "Qwen3_5ForCausalLM",
-                     build,
+                     build<false>,
                      {"qwen3_5", "Qwen3_5ForConditionalGeneration", /*tied_by_default=*/false}};
+const Family qwen3_5_moe{"qwen3_5_moe_text",
+                         "Qwen3_5MoeForCausalLM",
+                         build<true>,
+                         {"qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", /*tied_by_default=*/false}};
 
 }  // namespace zt

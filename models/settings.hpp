@@ -25,8 +25,9 @@ class Settings {
   static constexpr std::int64_t largest_size = std::int64_t{1} << 24;
 
   /// These describe the folder that the model came from, and not the trained model.
-  static constexpr std::array keys_of_the_folder{"_name_or_path", "auto_map", "transformers_version",
-                                                 "transformers_weights", "transformers.js_config"};
+  static constexpr std::array keys_of_the_folder{"_name_or_path",          "auto_map",
+                                                 "transformers_version",   "transformers_weights",
+                                                 "transformers.js_config", "quantization_config"};
 
   /// `folder` is empty if there are only inline keys. A config.json that cannot be read is an InputError.
   Settings(const Config& config, const std::filesystem::path& folder, Problems& problems);

@@ -48,6 +48,19 @@ void shrink_model(const Model& model, std::int64_t longest_window, RowRanks rank
   set("linear_num_key_heads",
       real.value("linear_num_key_heads", 0) < real.value("linear_num_value_heads", 0) ? least : 2 * least);
   set("linear_num_value_heads", 2 * least);
+  // Every token takes every expert, since rounding could otherwise change a choice.
+  const int experts = std::max(2, ranks.expert);
+  const auto resize = [&](std::initializer_list<const char*> keys, std::int64_t value) {
+    for (const char* key : keys) {
+      if (real.contains(key) && !real[key].is_null()) set(key, value);
+    }
+  };
+  if (model.routed_layers > 0) {
+    resize({"num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok", "top_k_experts"}, experts);
+    resize({"moe_intermediate_size", "shared_expert_intermediate_size", "q_lora_rank", "kv_lora_rank"},
+           round_up(24, ranks.tensor));
+    resize({"n_group", "topk_group"}, 1);
+  }
   if (longest_window > 0) set("sliding_window", longest_window);
 }
 

@@ -74,6 +74,7 @@ void add_shard_size_notice(const Job& job, DryRunFacts& facts) {
   const int per_node = job.config.launch.nproc_per_node / job.config.parallel.size();
   const int shards = job.plan.mesh.size({Axis::shard});
   if (job.config.is_set("zero.shard_size") || per_node <= 1 || shards <= per_node || shards % per_node != 0) return;
+  if (per_node * job.config.parallel.context % job.config.parallel.expert != 0) return;
   Config hybrid = job.config;
   hybrid.zero.shard_size = per_node;
   const Prediction other = predict_variant(job, hybrid);

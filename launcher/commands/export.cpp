@@ -40,7 +40,8 @@ int run_export(const Arguments& arguments) {
   // Verifying a large checkpoint takes a while, so what is quick to refuse comes first.
   check_export_target(to);
   const Checkpoint checkpoint = choose_checkpoint(arguments.text("run_dir").value_or(""), arguments.integer("--step"));
-  const ExportOptions options{dtype.value_or(checkpoint.run().dtype), stores_transposed(checkpoint.run().model_config)};
+  const ExportOptions options{dtype.value_or(checkpoint.run().dtype), stores_transposed(checkpoint.run().model_config),
+                              stores_experts_transposed(checkpoint.run().model_config)};
   export_model(checkpoint, to, options);
   log_info(fmt::format("exported step {} in {} to {}", checkpoint.state().step, name_of(options.dtype), to.string()));
   if (checkpoint.run().lora)

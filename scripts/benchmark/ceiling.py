@@ -39,8 +39,15 @@ def seconds_per_step(workload: Workload, device: Any) -> float:
         libraries.append(onednn_product(onednn))
     hidden, tokens = workload.hidden, workload.micro * workload.sequence
     qkv = hidden + 2 * hidden * workload.kv_heads // workload.heads
-    block = [(qkv, hidden), (hidden, hidden), (2 * workload.intermediate, hidden), (hidden, workload.intermediate)]
-    shapes = [*block * workload.layers, (workload.vocabulary, hidden)]
+    # Each is (rows, outputs, inputs). Experts have even shares of the tokens' choices.
+    block = [(tokens, qkv, hidden), (tokens, hidden, hidden)]
+    rows, width = tokens, workload.intermediate
+    if workload.experts:
+        rows = tokens * workload.own_keys["num_experts_per_tok"] // workload.experts
+        width = workload.own_keys["moe_intermediate_size"]
+        block.append((tokens, workload.experts, hidden))
+    block += [(rows, 2 * width, hidden), (rows, hidden, width)] * max(workload.experts, 1)
+    shapes = [*block * workload.layers, (tokens, workload.vocabulary, hidden)]
 
     def filled(*shape: int) -> Any:
         return torch.full(shape, 0.01, device=device)
@@ -51,17 +58,17 @@ def seconds_per_step(workload: Workload, device: Any) -> float:
         return time.perf_counter()
 
     # Every layer has its own weights and gradient, as in training, where they do not stay in the cache.
-    layers = [(filled(*shape), filled(*shape)) for shape in shapes]
-    activations = {(out, inner): [filled(tokens, n) for n in (inner, out, inner, out)] for out, inner in set(shapes)}
+    layers = [(shape, filled(*shape[1:]), filled(*shape[1:])) for shape in shapes]
+    activations = {(rows, out, inner): [filled(rows, n) for n in (inner, out) * 2] for rows, out, inner in set(shapes)}
     best: dict[tuple[Any, int], float] = defaultdict(lambda: float("inf"))
     for product in libraries * 2:
         spent: dict[tuple[Any, int], float] = defaultdict(float)
-        for weight, gradient in layers:
-            x, y, dx, dy = activations[tuple(weight.shape)]
+        for shape, weight, gradient in layers:
+            x, y, dx, dy = activations[shape]
             for form, operands in enumerate([(y, x, weight.T, 0), (dx, dy, weight, 0), (gradient, dy.T, x, 1)]):
                 started = clock()
                 product(*operands)
-                spent[weight.shape, form] += clock() - started
+                spent[shape, form] += clock() - started
         for key, seconds in spent.items():
             best[key] = min(best[key], seconds)
     return sum(best.values()) * workload.accumulation

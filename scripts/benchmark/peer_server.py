@@ -35,7 +35,8 @@ def measure(request: dict[str, Any], index: int) -> Measurement:
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
     workload = Workload(**request["workload"])
-    rank = peers.Rank(workload, device, request["compiled"], workload.dtype == "bf16" and request["peer"] == "ddp")
+    autocast = workload.dtype == "bf16" and request["peer"] == "ddp"
+    rank = peers.Rank(workload, device, request["compiled"], autocast, request["expert_loop"])
     tokens = rank.workload.tokens_per_replica * request["replicas"]
     peers.join_ranks(rank, request["peer"].startswith("deepspeed"), request["shared_memory"])
     if request["peer"] == "ceiling":

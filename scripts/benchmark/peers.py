@@ -21,7 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from workloads import Workload
 
 # Transformers imports a model when it is first used, which would be in every run.
-for name in ("llama", "qwen3_5"):
+for name in ("llama", "qwen3_5", "qwen3_moe"):
     __import__(f"transformers.models.{name}.modeling_{name}")
 
 Step = Callable[[], None]
@@ -33,11 +33,13 @@ class Rank:
     device: Any
     compiled: bool
     autocast: bool
+    expert_loop: bool = False  # In place of grouped products.
 
     def model(self) -> Any:
         torch.manual_seed(0)
         config = AutoConfig.for_model(self.workload.model_type, **self.workload.model_keys(), use_cache=False)
-        model = AutoModelForCausalLM.from_config(config).to(self.device).train()
+        options = {"experts_implementation": "eager"} if self.expert_loop else {}
+        model = AutoModelForCausalLM.from_config(config, **options).to(self.device).train()
         for block in model.model.layers if self.compiled else []:
             block.compile()
         return model

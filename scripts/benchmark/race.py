@@ -31,6 +31,7 @@ SPEED_TARGETS = {
     "small": [("zerotrain-1", "ceiling", 0.85), ("zerotrain-1", "ddp", 1.3), *LLAMA_TARGETS],
     "135m": [("zerotrain-1", "ceiling", 0.8), ("zerotrain-1", "ddp", 1.5), *LLAMA_TARGETS],
     "qwen3.5": [("zerotrain-1", r"ddp|fsdp2|deepspeed-\d", 2.0)],
+    "routed": [("zerotrain-1", r"ddp|fsdp2|deepspeed-\d", 2.0), ("zerotrain-1", "ceiling", 0.75)],
 }
 # glibc otherwise hands large tensors back to the system, and takes a page fault for each page of the next.
 TUNED_ALLOCATOR = {
@@ -95,6 +96,7 @@ class Peers:
             "replicas": 1 if peer.endswith(("pipeline", "tensor")) else ranks,
             "compiled": "compile" in options,
             "shared_memory": "shm" in options,
+            "expert_loop": "loop" in options,
         }
         assert server.stdin and server.stdout
         if server.poll() is None:
@@ -113,7 +115,7 @@ def contestants(workload: Workload, ranks: int, ours: Zerotrain, peers: Peers) -
     """In the order in which they run, which keeps each of ours near the peers that it is held against."""
     piped = replace(workload, accumulation=PIPELINE_MICRO_BATCHES)
     found: dict[str, Callable[[], Measurement]] = {}
-    if workload.model_type == "llama":
+    if workload.model_type == "llama" or workload.experts:
         # The ceiling calls oneDNN itself, and tries MKL too.
         found["ceiling"] = partial(peers.run, "ceiling+mkl", workload, ranks)
 
@@ -121,7 +123,7 @@ def contestants(workload: Workload, ranks: int, ours: Zerotrain, peers: Peers) -
         found[name] = lambda: ours.train(shape, ranks, settings).measurement()
         for rival in rivals:
             shared_memory = ["+shm"] if rival.startswith("deepspeed") and ours.device == "cpu" else []
-            for variant in ["", "+compile", *shared_memory]:
+            for variant in ["", "+compile", *shared_memory, *["+loop"] * bool(workload.experts)]:
                 found[rival + variant] = partial(peers.run, rival + variant, shape, ranks)
 
     add("zerotrain-1", workload, {"zero.stage": 1}, ["ddp", "deepspeed-1"])
@@ -136,6 +138,8 @@ def contestants(workload: Workload, ranks: int, ours: Zerotrain, peers: Peers) -
     # The tuned allocator keeps what it has had, so memory is compared without it.
     for rival in ("fsdp2+lean", "deepspeed-3+lean"):
         found[rival] = partial(peers.run, rival, workload, ranks)
+    if workload.experts:
+        add("zerotrain-expert", workload, {"parallel.expert": ranks}, [])
     if ranks == 2 and workload.model_type == "llama":
         pipeline: dict[str, object] = {"pipeline.stages": 2, "pipeline.schedule": "zero_bubble"}
         add("zerotrain-pipeline", piped, pipeline, ["deepspeed-pipeline", "torch-pipeline"])

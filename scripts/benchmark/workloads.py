@@ -32,15 +32,21 @@ class Workload:
         }
 
     @property
+    def experts(self) -> int:
+        return self.own_keys.get("num_experts", 0)
+
+    @property
     def tokens_per_replica(self) -> int:
         return self.sequence * self.micro * self.accumulation
 
 
 DELTA_NET = {"head_dim": 128, "linear_num_key_heads": 4, "linear_num_value_heads": 4}
+EXPERTS = {"head_dim": 64, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 384}
 WORKLOADS = {
     "small": Workload(256, 768, 4, 4, 2, 8192, sequence=256, micro=2, accumulation=4, timed_steps=5),
     "135m": Workload(576, 1536, 30, 9, 3, 49152, sequence=256, micro=1, accumulation=2),
     "qwen3.5": Workload(256, 896, 4, 2, 1, 8192, 1024, 1, 2, model_type="qwen3_5_text", own_keys=DELTA_NET),
+    "routed": Workload(256, 768, 4, 4, 2, 8192, 256, 4, 4, model_type="qwen3_moe", own_keys=EXPERTS),
 }
 PIPELINE_MICRO_BATCHES = 8
 

@@ -11,6 +11,7 @@
 
 #include "checkpoint/export_record.hpp"
 #include "checkpoint/finite.hpp"
+#include "checkpoint/low_rank.hpp"
 #include "checkpoint/model_files.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "support/folders.hpp"
@@ -21,83 +22,23 @@ namespace zt {
 namespace {
 
 constexpr std::int64_t chunk_elements = std::int64_t{1} << 18U;
-constexpr std::string_view weight_suffix = ".weight";
-constexpr std::string_view down_suffix = ".lora_A.weight";
-constexpr std::string_view up_suffix = ".lora_B.weight";
-
-/// What LoRA adds to a weight: scale * left [rows, rank] x right [rank, columns].
-struct LowRank {
-  std::vector<float> left;
-  std::vector<float> right;
-  std::int64_t rank = 0;
-  std::int64_t columns = 0;
-  float scale = 1;
-};
-
-std::vector<float> read_matrix(const Checkpoint& checkpoint, const SavedTensor& tensor, bool transpose) {
-  const std::int64_t rows = tensor.shape[0];
-  const std::int64_t columns = tensor.shape[1];
-  std::vector<float> values(rows * columns);
-  checkpoint.read(tensor.name, weights_kind, {0, rows * columns}, {values.data(), DType::f32, rows * columns});
-  if (!transpose) return values;
-  std::vector<float> transposed(values.size());
-  for (std::int64_t i = 0; i < rows * columns; ++i) transposed[(i % columns * rows) + (i / columns)] = values[i];
-  return transposed;
-}
-
-std::optional<LowRank> low_rank_update(const Checkpoint& checkpoint, const SavedTensor& weight,
-                                       const ExportOptions& options) {
-  const std::optional<LoraConfig>& lora = checkpoint.run().lora;
-  if (!lora || !weight.name.ends_with(weight_suffix)) return std::nullopt;
-  const std::string module = weight.name.substr(0, weight.name.size() - weight_suffix.size());
-  const SavedTensor* down = checkpoint.find(module + std::string(down_suffix));  // [rank, in]
-  const SavedTensor* up = checkpoint.find(module + std::string(up_suffix));      // [out, rank]
-  if (down == nullptr && up == nullptr) return std::nullopt;
-  const bool transposed = options.transposed && module != "lm_head";
-  const std::int64_t rank = lora->rank;
-  if (down == nullptr || up == nullptr || weight.shape.size() != 2 ||
-      down->shape != std::vector{rank, weight.shape[transposed ? 0 : 1]} ||
-      up->shape != std::vector{weight.shape[transposed ? 1 : 0], rank}) {
-    throw InputError("{}: the LoRA factors of {} do not fit it; use another checkpoint", checkpoint.folder().string(),
-                     weight.name);
-  }
-  return LowRank{read_matrix(checkpoint, transposed ? *down : *up, transposed),
-                 read_matrix(checkpoint, transposed ? *up : *down, transposed), rank, weight.shape[1],
-                 static_cast<float>(lora->alpha / lora->rank)};
-}
-
-/// `values` holds whole rows, from `first_row` on.
-void add_update(const LowRank& update, std::int64_t first_row, std::span<float> values) {
-  const std::int64_t columns = update.columns;
-  std::vector<float> product(columns);
-  float* sums = product.data();
-  for (std::int64_t row = 0; row < std::ssize(values) / columns; ++row) {
-    std::ranges::fill(product, 0.0F);
-    for (std::int64_t k = 0; k < update.rank; ++k) {
-      const float left = update.left[((first_row + row) * update.rank) + k];
-      const float* right = &update.right[k * columns];
-#pragma omp simd
-      for (std::int64_t column = 0; column < columns; ++column) sums[column] += left * right[column];
-    }
-    for (std::int64_t column = 0; column < columns; ++column)
-      values[(row * columns) + column] += update.scale * sums[column];
-  }
-}
 
 /// A tensor of an export: one that was saved in pieces, or else one that is copied from the carried ones.
 struct Item {
   StoredTensor stored;
   const SavedTensor* saved = nullptr;
   DType dtype = DType::f32;
+  Range elements;                 ///< Of the saved one.
+  bool is_second_factor = false;  ///< Of experts, whose elements PEFT has in another order.
 };
 
-Item item_of(const SavedTensor& tensor, std::string name, DType dtype) {
-  return {{std::move(name),
-           stored_name_of(dtype),
-           tensor.shape,
-           {0, count_elements(tensor.shape).value_or(0) * size_of(dtype)}},
+Item item_of(const SavedTensor& tensor, std::string name, DType dtype, const std::vector<std::int64_t>& shape,
+             std::int64_t first = 0) {
+  const Range elements{0, count_elements(shape).value_or(0)};
+  return {{std::move(name), stored_name_of(dtype), shape, {0, elements.end * size_of(dtype)}},
           &tensor,
-          dtype};
+          dtype,
+          elements.shifted(first)};
 }
 
 /// Writes the files of exports from one checkpoint.
@@ -105,18 +46,34 @@ struct Exporter {
   const Checkpoint& checkpoint;
   const ExportOptions& options;
 
-  void append_tensor(File& file, const SavedTensor& tensor, DType dtype) const {
-    const std::optional<LowRank> update = low_rank_update(checkpoint, tensor, options);
-    const std::int64_t elements = count_elements(tensor.shape).value_or(0);
-    const std::int64_t stride = std::min(elements, round_up(chunk_elements, update ? update->columns : 1));
+  void append_tensor(File& file, const Item& item) const {
+    const SavedTensor& tensor = *item.saved;
+    if (item.is_second_factor) {
+      const std::vector<float> values = as_second_factor(checkpoint, tensor);
+      return file.write(std::as_bytes(std::span(values)));
+    }
+    const std::int64_t size = count_elements(tensor.shape).value_or(0) /
+                              (tensor.shape.size() == 3 && checkpoint.run().lora ? tensor.shape[0] : 1);
+    for (std::int64_t expert = item.elements.begin / size; expert * size < item.elements.end; ++expert) {
+      append_range(file, item, overlap(item.elements, Range{0, size}.shifted(expert * size)), expert * size,
+                   low_rank_update(checkpoint, tensor, expert, options));
+    }
+  }
+
+  /// The update's matrix starts at the element `origin`.
+  void append_range(File& file, const Item& item, Range elements, std::int64_t origin,
+                    const std::optional<LowRank>& update) const {
+    const SavedTensor& tensor = *item.saved;
+    const DType dtype = item.dtype;
+    const std::int64_t stride = std::min(elements.size(), round_up(chunk_elements, update ? update->columns : 1));
     std::vector<float> widened(update ? stride : 0);
     std::vector<std::byte> stored(stride * size_of(dtype));
-    for (std::int64_t done = 0; done < elements; done += stride) {
-      const Range range{done, std::min(done + stride, elements)};
+    for (std::int64_t done = elements.begin; done < elements.end; done += stride) {
+      const Range range{done, std::min(done + stride, elements.end)};
       const Elements into{stored.data(), dtype, range.size()};
       if (update) {
         checkpoint.read(tensor.name, weights_kind, range, {widened.data(), DType::f32, range.size()});
-        add_update(*update, done / update->columns, std::span(widened).first(range.size()));
+        update->add_to((done - origin) / update->columns, std::span(widened).first(range.size()));
         convert_on_host(widened.data(), DType::f32, into);
       } else {
         checkpoint.read(tensor.name, weights_kind, range, into);
@@ -140,7 +97,7 @@ struct Exporter {
     file.write(lay_out_safetensors(stored));
     for (const Item& item : items) {
       if (item.saved != nullptr) {
-        append_tensor(file, *item.saved, item.dtype);
+        append_tensor(file, item);
       } else {
         append_bytes(File(checkpoint.folder() / carried_file_name, File::Mode::read), item.stored.bytes, file);
       }
@@ -149,11 +106,25 @@ struct Exporter {
     return stored;
   }
 
+  void add_items(const SavedTensor& tensor, std::vector<Item>& items) const {
+    const RunDescription& run = checkpoint.run();
+    const std::string name = name_in_files(tensor.name, run.file_prefixes);
+    const DType dtype = tensor.is_fp32 ? DType::f32 : options.dtype;
+    const auto sliced = run.file_slices.find(name.substr(name.rfind('.') + 1));
+    const std::int64_t parts = sliced == run.file_slices.end() ? 0 : std::ssize(sliced->second);
+    if (parts == 0 || tensor.shape.size() != 3 || tensor.shape[1] % parts != 0)
+      return items.push_back(item_of(tensor, name, dtype, tensor.shape));
+    const std::vector shape{tensor.shape[1] / parts, tensor.shape[2]};
+    for (std::int64_t slice = 0; slice < tensor.shape[0] * parts; ++slice) {
+      items.push_back(item_of(tensor, name_of_slice(name, slice / parts, sliced->second[slice % parts]), dtype, shape,
+                              slice * shape[0] * shape[1]));
+    }
+  }
+
   [[nodiscard]] std::vector<Item> model_items() const {
     std::vector<Item> items;
     for (const SavedTensor& tensor : checkpoint.manifest().tensors) {
-      if (!tensor.adapter)
-        items.push_back(item_of(tensor, name_in_files(tensor.name, checkpoint.run().file_prefixes), options.dtype));
+      if (!tensor.adapter) add_items(tensor, items);
     }
     if (checkpoint.shard(carried_file_name) == nullptr) return items;
     for (StoredTensor& tensor : read_safetensors_header(checkpoint.folder() / carried_file_name))
@@ -188,19 +159,41 @@ struct Exporter {
     if (groups.size() > 1) write_durably(folder / "model.safetensors.index.json", safetensors_index(files));
   }
 
-  /// The factors stay fp32, as PEFT keeps them.
-  void write_adapter(const fs::path& folder, const LoraConfig& lora) const {
+  /// PEFT wraps the experts' module once for each of its weights that has factors, the first innermost.
+  [[nodiscard]] Item experts_factor(const SavedTensor& factor, bool swapped) const {
+    const std::string weight = factor.name.substr(0, factor.name.size() - down_suffix.size());
+    const std::string module = weight.substr(0, weight.rfind('.'));
+    const bool inner = !weight.ends_with("down_proj") &&
+                       checkpoint.find(fmt::format("{}.down_proj{}", module, down_suffix)) != nullptr;
+    const bool second = factor.name.ends_with(up_suffix) != swapped;
+    const std::int64_t ranks = factor.shape[0] * factor.shape[1];
+    Item item = item_of(
+        factor,
+        fmt::format("base_model.model.{}{}{}", module, inner ? ".base_layer" : "", second ? up_suffix : down_suffix),
+        DType::f32, second ? std::vector{factor.shape[2], ranks} : std::vector{ranks, factor.shape[2]});
+    item.is_second_factor = second;
+    return item;
+  }
+
+  /// The factors stay fp32, as PEFT keeps them. Up to version 0.18 it took every expert's matrix for [in, out], so
+  /// where they are not, that version gets a folder of its own.
+  void write_adapter(const fs::path& folder, const LoraConfig& lora, bool for_old_peft = false) const {
     std::vector<Item> factors;
-    std::vector<std::string> modules;
+    AdapterTargets targets;
     for (const SavedTensor& tensor : checkpoint.manifest().tensors) {
       if (!tensor.adapter) continue;
-      factors.push_back(item_of(tensor, "base_model.model." + tensor.name, DType::f32));
+      const bool of_experts = tensor.shape.size() == 3;
+      factors.push_back(of_experts ? experts_factor(tensor, for_old_peft)
+                                   : item_of(tensor, "base_model.model." + tensor.name, DType::f32, tensor.shape));
       if (tensor.name.ends_with(down_suffix))
-        modules.push_back(tensor.name.substr(0, tensor.name.size() - down_suffix.size()));
+        (of_experts ? targets.parameters : targets.modules)
+            .push_back(tensor.name.substr(0, tensor.name.size() - down_suffix.size()));
     }
     make_folders(folder);
     std::ignore = write_tensors(folder / "adapter_model.safetensors", factors);
-    write_durably(folder / "adapter_config.json", adapter_config(checkpoint.run(), lora, modules, options.transposed));
+    write_durably(folder / "adapter_config.json", adapter_config(checkpoint.run(), lora, targets, options.transposed));
+    if (!for_old_peft && !targets.parameters.empty() && !options.experts_transposed)
+      write_adapter(folder / "peft-0.18", lora, true);
     sync_folder(folder);
   }
 

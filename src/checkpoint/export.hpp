@@ -11,6 +11,7 @@ namespace zt {
 struct ExportOptions {
   DType dtype = DType::f32;
   bool transposed = false;                        ///< The blocks' linear layers have weights of [in, out].
+  bool experts_transposed = false;                ///< Likewise each expert's.
   std::int64_t file_limit_bytes = 5'000'000'000;  ///< Larger models are split over several files, with an index.
 };
 

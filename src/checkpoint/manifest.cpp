@@ -49,7 +49,8 @@ OrderedJson json_of(const RunDescription& run) {
           {"tokenizer", run.tokenizer},
           {"chat_template", run.chat_template},
           {"end_tokens", run.end_tokens},
-          {"file_prefixes", std::map(run.file_prefixes.begin(), run.file_prefixes.end())}};
+          {"file_prefixes", std::map(run.file_prefixes.begin(), run.file_prefixes.end())},
+          {"file_slices", run.file_slices}};
 }
 
 OrderedJson json_of(const ShardFile& shard) {
@@ -58,6 +59,7 @@ OrderedJson json_of(const ShardFile& shard) {
 
 OrderedJson json_of(const SavedTensor& tensor) {
   OrderedJson json{{"name", tensor.name}, {"shape", tensor.shape}, {"adapter", tensor.adapter}};
+  if (tensor.is_fp32) json["fp32"] = true;
   for (const char* kind : all_kinds) json[kind] = OrderedJson::array();
   for (const auto& [kind, pieces] : tensor.pieces) {
     expect(json.contains(kind), "the checkpoint's format has a place for each kind of state");
@@ -136,6 +138,10 @@ RunDescription parse_run(const Reader& read, const Json& json) {
       run.file_prefixes.emplace_back(ours, read.required(json_text(&theirs), "file_prefixes"));
     }
   }
+  if (json.contains("file_slices")) {
+    const Json& slices = read.member(json, "file_slices", &Json::is_object);
+    for (const auto& [whole, parts] : slices.items()) run.file_slices[whole] = read.texts(slices, whole.c_str());
+  }
   if (const Json* lora = json_member(json, "lora"); lora != nullptr && !lora->is_null()) {
     const std::int64_t rank = read.count(*lora, "rank");
     if (rank < 1 || rank > std::numeric_limits<int>::max()) read.refuse("its LoRA rank is not valid");
@@ -169,6 +175,7 @@ StoredPiece parse_piece(const Reader& read, const Json& piece) {
 SavedTensor parse_tensor(const Reader& read, const Json& json) {
   SavedTensor tensor{read.text(json, "name"), read.required(json_counts(json_member(json, "shape")), "shape"),
                      read.member(json, "adapter", &Json::is_boolean).get<bool>()};
+  tensor.is_fp32 = json.contains("fp32") && read.member(json, "fp32", &Json::is_boolean).get<bool>();
   for (const char* kind : all_kinds) {
     for (const Json& piece : read.member(json, kind, &Json::is_array)) {
       tensor.pieces[kind].push_back(parse_piece(read, piece));
@@ -254,9 +261,15 @@ std::string shard_file_name(std::int64_t rank, bool frozen) {
 
 std::string name_in_files(std::string_view name, const Prefixes& prefixes) {
   for (const auto& [ours, theirs] : prefixes) {
-    if (name.starts_with(ours)) return theirs + std::string(name.substr(ours.size()));
+    const std::size_t at = name.find(ours);
+    if (at == 0 || (at != std::string_view::npos && ours.starts_with('.')))
+      return std::string(name).replace(at, ours.size(), theirs);
   }
   return std::string(name);
+}
+
+std::string name_of_slice(std::string_view whole, std::int64_t expert, std::string_view part) {
+  return fmt::format("{}.{}.{}.weight", whole.substr(0, whole.rfind('.')), expert, part);
 }
 
 std::string checksum_of(std::span<const std::byte> bytes) {
@@ -266,7 +279,8 @@ std::string checksum_of(std::span<const std::byte> bytes) {
 std::vector<SavedTensor> list_tensors(const Parameters& parameters) {
   std::vector<SavedTensor> tensors;
   for (const Parameter& parameter : parameters) {
-    for (const NamedTensor& part : parameter.parts) tensors.push_back({part.name, part.shape, part.adapter});
+    for (const NamedTensor& part : parameter.parts)
+      tensors.push_back({part.name, part.shape, part.adapter, {}, parameter.is_fp32});
   }
   // Fusion reorders tensors, and what is saved or exported should not depend on it.
   std::ranges::sort(tensors, {}, &SavedTensor::name);

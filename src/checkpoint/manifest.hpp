@@ -46,6 +46,7 @@ struct RunDescription {
   std::string chat_template;             ///< To take the place of the tokenizer's, unless it is empty.
   std::vector<std::int64_t> end_tokens;  ///< To add to those of the generation config.
   Prefixes file_prefixes;                ///< For the names in an export.
+  Slices file_slices;                    ///< Likewise.
 };
 
 /// A range of one tensor's weights or moments.
@@ -72,6 +73,8 @@ struct SavedTensor {
   bool adapter = false;
   /// By StateKind. Each list tiles the tensor: window after window, each in order.
   std::map<std::string, std::vector<StoredPiece>, std::less<>> pieces;
+
+  bool is_fp32 = false;  ///< In every export.
 
   /// Empty for what is not kept.
   [[nodiscard]] std::span<const StoredPiece> of(StateKind kind) const {
@@ -106,6 +109,9 @@ std::string shard_file_name(std::int64_t rank, bool frozen = false);
 inline constexpr std::string_view carried_file_name = "carried.safetensors";
 
 std::string name_in_files(std::string_view name, const Prefixes& prefixes);
+
+/// "X.3.w1.weight" for X.gate_up_proj.
+std::string name_of_slice(std::string_view whole, std::int64_t expert, std::string_view part);
 
 /// XXH3's 64 bits, in hexadecimal.
 std::string checksum_of(std::span<const std::byte> bytes);

@@ -1,5 +1,7 @@
 # The parsers of outside files, which the fuzz test compiles again under sanitizers.
-checkpoint_parser_sources = files('manifest.cpp', 'safetensors.cpp')
+checkpoint_parser_sources = files('folder_tensors.cpp',
+  'low_rank.cpp',
+  'manifest.cpp', 'safetensors.cpp')
 checkpoint_sources = checkpoint_parser_sources + files(
   'background.cpp',
   'carried.cpp',

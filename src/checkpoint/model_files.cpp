@@ -223,15 +223,17 @@ GenerationConfig read_generation_config(const fs::path& folder) {
   return config;
 }
 
-std::string adapter_config(const RunDescription& run, const LoraConfig& lora, const std::vector<std::string>& modules,
+std::string adapter_config(const RunDescription& run, const LoraConfig& lora, const AdapterTargets& targets,
                            bool transposed) {
+  const std::vector<std::string>& modules = targets.modules;
   // PEFT matches targets against the ends of names. Where ours mean something else, the modules are spelled out.
   // So are they where other parts of the model have modules of the same names.
-  const bool targets_carry_over =
-      !model_config(run).contains("text_config") && std::ranges::all_of(modules, [&](const std::string& module) {
-        return std::ranges::any_of(lora.targets,
-                                   [&](const std::string& end) { return ("." + module).ends_with("." + end); });
-      });
+  const bool targets_carry_over = targets.parameters.empty() && !model_config(run).contains("text_config") &&
+                                  std::ranges::all_of(modules, [&](const std::string& module) {
+                                    return std::ranges::any_of(lora.targets, [&](const std::string& end) {
+                                      return ("." + module).ends_with("." + end);
+                                    });
+                                  });
   Json config = Json::object();
   config["peft_type"] = "LORA";
   config["task_type"] = "CAUSAL_LM";
@@ -241,6 +243,7 @@ std::string adapter_config(const RunDescription& run, const LoraConfig& lora, co
   config["lora_alpha"] = whole ? Json(static_cast<std::int64_t>(lora.alpha)) : Json(lora.alpha);
   config["lora_dropout"] = 0.0;
   config["target_modules"] = targets_carry_over ? lora.targets : modules;
+  if (!targets.parameters.empty()) config["target_parameters"] = targets.parameters;
   config["fan_in_fan_out"] = transposed;
   config["bias"] = "none";
   config["inference_mode"] = true;

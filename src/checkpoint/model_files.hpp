@@ -33,8 +33,14 @@ struct GenerationConfig {
 
 GenerationConfig read_generation_config(const fs::path& folder);
 
+/// What has factors: linear layers, and the weights of experts.
+struct AdapterTargets {
+  std::vector<std::string> modules;
+  std::vector<std::string> parameters;
+};
+
 /// PEFT's adapter_config.json.
-std::string adapter_config(const RunDescription& run, const LoraConfig& lora, const std::vector<std::string>& modules,
+std::string adapter_config(const RunDescription& run, const LoraConfig& lora, const AdapterTargets& targets,
                            bool transposed);
 
 /// model.safetensors.index.json, from the tensors of each file.

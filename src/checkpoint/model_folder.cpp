@@ -90,12 +90,36 @@ std::vector<std::string> weight_files(const fs::path& folder) {
   return files;
 }
 
+Json config_in(const fs::path& folder) {
+  constexpr std::int64_t config_limit_bytes = std::int64_t{4} << 20U;
+  return is_present(folder / "config.json") ? read_json(folder / "config.json", config_limit_bytes) : Json();
+}
+
+std::array<std::int64_t, 2> fp8_block_in(const fs::path& folder) {
+  const Json config = config_in(folder);
+  const Json* const table = json_member(config, "quantization_config");
+  const auto sizes = table == nullptr ? std::nullopt : json_counts(json_member(*table, "weight_block_size"));
+  if (!sizes || sizes->size() != 2 || std::ranges::min(*sizes) < 1 || std::ranges::max(*sizes) > INT32_MAX)
+    return {128, 128};
+  return {sizes->front(), sizes->back()};
+}
+
+void add_sample(const FolderTensor& entry, std::vector<std::byte>& samples) {
+  constexpr std::int64_t sample_bytes = 256;
+  for (const FolderTensor& part : entry.parts) add_sample(part, samples);
+  if (!entry.parts.empty()) return;
+  const Range bytes = entry.tensor.bytes;
+  const std::int64_t count = std::min(bytes.size(), sample_bytes);
+  samples.resize(samples.size() + count);
+  File(entry.file.path, File::Mode::read)
+      .read_at(bytes.begin + ((bytes.size() - count) / 2), std::span(samples).last(count));
+}
+
 }  // namespace
 
 std::string weights_entry(const fs::path& folder) {
-  constexpr std::int64_t config_limit_bytes = std::int64_t{4} << 20U;
   const fs::path path = folder / "config.json";
-  const Json config = is_present(path) ? read_json(path, config_limit_bytes) : Json();
+  const Json config = config_in(folder);
   const Json* named = json_member(config, "transformers_weights");
   if (named == nullptr || named->is_null())
     return is_present(folder / "model.safetensors") ? "model.safetensors" : usual_index;
@@ -128,8 +152,13 @@ ModelFolder::ModelFolder(const fs::path& folder, FileNames names) : folder_(fold
       }
     }
   }
+  join_scales(entries_, fp8_block_in(folder));
+  if (!stack_slices(entries_, names_.slices, [&](const std::string& name) { return is_carried(name); }))
+    names_.slices.clear();
   // The embedding tells where the language model is. A head that is not there would lie beside it.
   const auto is_used = [&](const auto& prefix) {
+    const auto has_it = [&](const auto& entry) { return entry.first.find(prefix.second) != std::string::npos; };
+    if (prefix.first.starts_with('.')) return std::ranges::any_of(entries_, has_it);
     return entries_.contains(name_in_files(names_.embedding, {prefix})) && names_.embedding.starts_with(prefix.first);
   };
   const bool moved = std::ranges::any_of(prefixes(), is_used);
@@ -158,7 +187,14 @@ bool ModelFolder::write_carried(const fs::path& path) const {
   file.write(lay_out_safetensors(tensors));
   for (const StoredTensor& tensor : tensors) {
     const Entry& entry = entries_.at(tensor.name);
-    append_bytes(File(entry.file.path, File::Mode::read), entry.tensor.bytes, file);
+    if (entry.is_quantised()) {
+      std::vector<std::byte> wide(entry.tensor.bytes.size());
+      const std::int64_t count = std::ssize(wide) / size_of(DType::bf16);
+      reader_.read(entry, {0, count}, {wide.data(), DType::bf16, count});
+      file.write(wide);
+    } else {
+      append_bytes(File(entry.file.path, File::Mode::read), entry.tensor.bytes, file);
+    }
     entry.file.require_unchanged();
   }
   file.sync();
@@ -248,6 +284,9 @@ std::vector<std::string> ModelFolder::check(const Parameters& parameters, const 
   if (!dropped_blocks.empty()) {
     notices.push_back(fmt::format("the last {} blocks in {} are left out of the model", dropped_blocks.size(), where));
   }
+  if (std::ranges::any_of(entries_, [](const auto& entry) { return entry.second.is_quantised(); })) {
+    notices.emplace_back("the quantised weights are widened as they load, and final/ will not be quantised");
+  }
   constexpr std::string_view way_out = "check that config.json and the keys under [model] describe these weights";
   add_tensor_problems(problems, where, missing, way_out);
   add_tensor_problems(problems, where, misshapen, way_out);
@@ -257,15 +296,8 @@ std::vector<std::string> ModelFolder::check(const Parameters& parameters, const 
 }
 
 std::string ModelFolder::fingerprint() const {
-  constexpr std::int64_t sample_bytes = 256;
   std::vector<std::byte> samples;
-  for (const auto& [name, entry] : entries_) {
-    const Range bytes = entry.tensor.bytes;
-    const std::int64_t count = std::min(bytes.size(), sample_bytes);
-    samples.resize(samples.size() + count);
-    File(entry.file.path, File::Mode::read)
-        .read_at(bytes.begin + ((bytes.size() - count) / 2), std::span(samples).last(count));
-  }
+  for (const auto& [name, entry] : entries_) add_sample(entry, samples);
   return checksum_of(samples);
 }
 
@@ -281,12 +313,10 @@ void ModelFolder::read(const std::string& name, StateKind kind, Range elements, 
     throw InputError("{}: it lacks elements {} to {} of {} as floats; check that config.json describes these weights",
                      folder_.string(), elements.begin, elements.end, name);
   }
-  const File file(entry->file.path, File::Mode::read);
-  read_elements(file, entry->tensor.bytes.begin + (elements.begin * size_of(*dtype)), *dtype, into);
-  entry->file.require_unchanged();
+  reader_.read(*entry, elements, into);
   if (!all_finite(into)) {
     throw InputError(
-        "{}: in {}, tensor {} is not finite; {}", file.path().string(), name_of(into.dtype), name,
+        "{}: in {}, tensor {} is not finite; {}", entry->file.path.string(), name_of(into.dtype), name,
         into.dtype == DType::f16 ? "use bf16, or other weights" : "use other weights, or download these again");
   }
 }

@@ -6,13 +6,12 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/safetensors.hpp"
+#include "checkpoint/folder_tensors.hpp"
 #include "checkpoint/tensor_source.hpp"
 #include "config/config.hpp"
 #include "graph/file_names.hpp"
 #include "graph/parameter.hpp"
 #include "support/error.hpp"
-#include "support/file_stamp.hpp"
 
 namespace zt {
 
@@ -34,9 +33,10 @@ class ModelFolder final : public TensorSource {
 
   /// Those of FileNames::other_prefixes that these files have.
   [[nodiscard]] const Prefixes& prefixes() const { return names_.other_prefixes; }
+  [[nodiscard]] const Slices& slices() const { return names_.slices; }
   /// The tensors that FileNames::carried names.
   [[nodiscard]] std::vector<StoredTensor> carried() const;
-  /// Writes those, as they are, to one file. False if there are none.
+  /// Writes those, as they are but for widening, to one file. False if there are none.
   [[nodiscard]] bool write_carried(const fs::path& path) const;
 
   /// From a few bytes of each tensor.
@@ -46,10 +46,7 @@ class ModelFolder final : public TensorSource {
   void read(const std::string& name, StateKind kind, Range elements, Elements into) const override;
 
  private:
-  struct Entry {
-    StoredTensor tensor;
-    FileStamp file;
-  };
+  using Entry = FolderTensor;
 
   [[nodiscard]] const Entry* find(const std::string& name) const;
   [[nodiscard]] bool is_carried(const std::string& name) const;
@@ -57,7 +54,8 @@ class ModelFolder final : public TensorSource {
 
   fs::path folder_;
   FileNames names_;
-  std::map<std::string, Entry> entries_;
+  FolderTensors entries_;
+  mutable FolderTensorReader reader_;
 };
 
 }  // namespace zt

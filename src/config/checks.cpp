@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <numeric>
 
 #include "config/schema.hpp"
 #include "support/text.hpp"
@@ -106,8 +107,9 @@ void check_ranks(ConfigDraft& draft, int world_size) {
 
 void check_parallel(ConfigDraft& draft) {
   const Config& config = draft.config;
-  if (config.compile != CompileMode::off || config.parallel.size() == 1) return;
+  if (config.compile != CompileMode::off || config.parallel.size() * config.parallel.expert == 1) return;
   const char* key = config.parallel.tensor > 1 ? "parallel.tensor" : "parallel.context";
+  if (config.parallel.size() == 1) key = "parallel.expert";
   draft.refuse(key,
                fmt::format(R"(compile.mode = "off" is the plain reference, and runs without {}; set that to 1, or )"
                            R"(compile.mode = "default")",
@@ -123,6 +125,20 @@ void check_shard_size(ConfigDraft& draft, int replicas) {
       "zero.shard_size",
       fmt::format("zero.shard_size = {} does not divide the {} of this job; {} would work, or 0 for all of them",
                   zero.shard_size, ranks_text(replicas), below));
+}
+
+void check_expert_ranks(ConfigDraft& draft, int replicas) {
+  const Config& config = draft.config;
+  const bool in_groups = config.zero.stage > 0 && config.zero.shard_size > 0;
+  const int shards = in_groups ? config.zero.shard_size : replicas;
+  const int ranks = shards * config.parallel.context;
+  if (ranks % config.parallel.expert == 0) return;
+  draft.refuse(
+      "parallel.expert",
+      fmt::format(
+          "parallel.expert = {} does not divide {} x parallel.context {} = {}; {} would work, or launch more ranks",
+          config.parallel.expert, in_groups ? fmt::format("zero.shard_size {}", shards) : ranks_text(replicas),
+          config.parallel.context, ranks, std::gcd(ranks, config.parallel.expert)));
 }
 
 void check_product(ConfigDraft& draft, int replicas) {
@@ -216,6 +232,7 @@ void fit_to_ranks(ConfigDraft& draft, int world_size) {
   };
   const int replicas = world_size / draft.config.ranks_per_replica();
   if (!ranks_in_doubt && !doubts(draft, {"zero.stage"})) check_shard_size(draft, replicas);
+  if (!ranks_in_doubt && !doubts(draft, {"zero.stage", "zero.shard_size"})) check_expert_ranks(draft, replicas);
   if (!in_doubt()) {
     if (batch.global_size == 0) {
       batch.accumulation_steps = std::max<std::int64_t>(batch.accumulation_steps, 1);

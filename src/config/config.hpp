@@ -121,6 +121,10 @@ struct PipelineConfig {
   std::vector<int> blocks_per_stage;  ///< For Partition::listed.
 };
 
+struct ExpertsConfig {
+  double balance_weight = 0;
+};
+
 struct PrecisionConfig {
   DType dtype = DType::f32;
   bool tf32 = false;
@@ -158,6 +162,7 @@ struct Config {
   ZeroConfig zero;
   PipelineConfig pipeline;
   RowRanks parallel;
+  ExpertsConfig experts;
   PrecisionConfig precision;
   CompileMode compile = CompileMode::standard;
   CheckpointingMode activation_checkpointing = CheckpointingMode::none;

@@ -119,7 +119,8 @@ std::string describe_zero(const Config& config) {
 std::string describe_parallel(const Config& config) {
   const RowRanks& ranks = config.parallel;
   return (ranks.context > 1 ? fmt::format(" x {} context", ranks.context) : "") +
-         (ranks.tensor > 1 ? fmt::format(" x {} tensor", ranks.tensor) : "");
+         (ranks.tensor > 1 ? fmt::format(" x {} tensor", ranks.tensor) : "") +
+         (ranks.expert > 1 ? fmt::format(", experts over {}", ranks.expert) : "");
 }
 
 std::string to_toml(const Config& config) {

@@ -213,6 +213,10 @@ void add_parallel(Keys& keys, RowRanks& parallel) {
   keys.add("parallel.context", whole(parallel.context, 1, most_row_ranks),
            "Ranks that share out a row's tokens, and in attention its heads. They also share out what ZeRO shards.",
            may_differ);
+  keys.add("parallel.expert", whole(parallel.expert, 1, most_row_ranks),
+           "Ranks that share out each layer's experts. They are some of the ranks that share out one state, so this "
+           "must divide zero.shard_size x parallel.context.",
+           may_differ);
 }
 
 void add_precision(Keys& keys, PrecisionConfig& precision) {
@@ -291,6 +295,7 @@ std::span<const TableHelp> tables() {
        "How a row and a block are split: ranks = pipeline.stages x data-parallel x context x tensor. No key changes "
        "the "
        "result beyond rounding."},
+      {"experts", "For models with routed experts."},
       {"precision", "Number formats."},
       {"compile", "How each unit of the model runs."},
       {"activation_checkpointing", "Trades compute for memory."},
@@ -312,6 +317,9 @@ std::vector<Key> keys_of(Config& config) {
   add_zero(keys, config.zero);
   add_pipeline(keys, config.pipeline);
   add_parallel(keys, config.parallel);
+  keys.add(
+      "experts.balance_weight", real(config.experts.balance_weight, not_negative),
+      "The weight in the gradient of the loss that evens out the experts' load. It is no part of the logged loss.");
   add_precision(keys, config.precision);
   add_execution(keys, config);
   add_checkpoint(keys, config.checkpoint);

@@ -19,8 +19,9 @@ inline constexpr std::int32_t no_label = -1;
 /// One row of a batch. Each span has data.sequence_length elements.
 struct Row {
   std::span<std::int32_t> tokens;
-  std::span<std::int32_t> labels;     ///< What each position predicts, or no_label.
-  std::span<std::int32_t> positions;  ///< Counts from 0 in each example and in the padding; a 0 starts a segment.
+  std::span<std::int32_t> labels;       ///< What each position predicts, or no_label.
+  std::span<std::int32_t> positions;    ///< Counts from 0 in each example and in the padding; a 0 starts a segment.
+  std::int32_t* real_tokens = nullptr;  ///< If given, a row that ends in padding says here how many come before that.
 };
 
 /// What is known of a dataset once it is open.

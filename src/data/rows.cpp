@@ -74,6 +74,7 @@ std::int64_t stream_rows(std::int64_t tokens, std::int64_t sequence_length, bool
 }
 
 void pad_row(const Row& row, std::int64_t first) {
+  if (row.real_tokens != nullptr) *row.real_tokens = static_cast<std::int32_t>(first);
   std::ranges::fill(row.tokens.subspan(first), 0);
   std::ranges::fill(row.labels.subspan(first), no_label);
   std::iota(row.positions.begin() + first, row.positions.end(), 0);

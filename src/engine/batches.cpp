@@ -1,6 +1,7 @@
 #include "engine/batches.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <utility>
 
@@ -11,7 +12,7 @@
 namespace zt {
 namespace {
 
-/// The memory starts with the gradient scale, and the micro-batches' blocks follow.
+/// The memory starts with the two gradient scales, and the micro-batches' blocks follow.
 constexpr std::int64_t header_bytes = alignment_bytes;
 
 template <class T>
@@ -38,6 +39,7 @@ Batches::Batches(const Config& config, int examples_per_row, int replica, Device
   offsets_.positions = place(tokens, sizeof(std::int32_t));
   offsets_.segment_bounds = place(most_segment_bounds(config.batch.micro_size, examples_per_row), sizeof(std::int32_t));
   offsets_.row_keys = place(config.batch.micro_size, sizeof(std::uint64_t));
+  offsets_.real_tokens = place(config.batch.micro_size, sizeof(std::int32_t));
   memory_ = device.allocate(block_offset(config.batch.accumulation_steps));
 }
 
@@ -57,8 +59,10 @@ HostBatch Batches::read(const Dataset& dataset, std::int64_t first_sample, std::
       const auto of_row = [&](std::int64_t offset) {
         return std::span(at<std::int32_t>(block, offset) + (row * length), length);
       };
+      std::int32_t& real_tokens = at<std::int32_t>(block, offsets_.real_tokens)[row] =
+          static_cast<std::int32_t>(length);
       dataset.read(first_sample + first_row + row,
-                   {of_row(offsets_.tokens), of_row(offsets_.labels), of_row(offsets_.positions)});
+                   {of_row(offsets_.tokens), of_row(offsets_.labels), of_row(offsets_.positions), &real_tokens});
       at<std::uint64_t>(block, offsets_.row_keys)[row] = row_key(config_.run.seed, step, first_row + row);
     }
     const std::span positions(at<std::int32_t>(block, offsets_.positions), sizes.micro_size * length);
@@ -73,9 +77,9 @@ HostBatch Batches::read(const Dataset& dataset, std::int64_t first_sample, std::
 }
 
 void Batches::upload(HostBatch batch, double loss_scale) {
-  const auto gradient_scale =
-      static_cast<float>(loss_scale / static_cast<double>(std::max<std::int64_t>(batch.labels, 1)));
-  std::memcpy(batch.bytes.data(), &gradient_scale, sizeof gradient_scale);
+  const std::array scales{static_cast<float>(loss_scale / static_cast<double>(std::max<std::int64_t>(batch.labels, 1))),
+                          static_cast<float>(loss_scale / static_cast<double>(config_.batch.global_size))};
+  std::memcpy(batch.bytes.data(), scales.data(), sizeof scales);
   device_.upload(batch.bytes, memory_.get());
   uploaded_ = std::move(batch);
   in_first_place_ = 0;
@@ -98,7 +102,9 @@ MicroBatch Batches::in_place(int index, int place) const {
           .positions = at<std::int32_t>(block, offsets_.positions),
           .segments = segments,
           .row_keys = at<std::uint64_t>(block, offsets_.row_keys),
-          .gradient_scale = at<float>(memory_.get(), 0)};
+          .gradient_scale = at<float>(memory_.get(), 0),
+          .real_tokens = at<std::int32_t>(block, offsets_.real_tokens),
+          .row_gradient_scale = at<float>(memory_.get(), sizeof(float))};
 }
 
 }  // namespace zt

@@ -37,7 +37,7 @@ class Batches {
  private:
   /// Byte offsets within a micro-batch's block.
   struct Offsets {
-    std::int64_t tokens = 0, labels = 0, positions = 0, segment_bounds = 0, row_keys = 0, end = 0;
+    std::int64_t tokens = 0, labels = 0, positions = 0, segment_bounds = 0, row_keys = 0, real_tokens = 0, end = 0;
   };
 
   [[nodiscard]] std::int64_t block_offset(std::int64_t micro_batch) const;

@@ -24,7 +24,8 @@ std::string sizes_that_work(const std::vector<Divisibility>& needs, RowRanks ran
 
 std::string way_out(const std::vector<Divisibility>& needs, RowRanks ranks) {
   std::vector<std::string> ways;
-  for (const auto& [name, axis] : {std::pair("tensor", &RowRanks::tensor), std::pair("context", &RowRanks::context)}) {
+  for (const auto& [name, axis] : {std::pair("tensor", &RowRanks::tensor), std::pair("context", &RowRanks::context),
+                                   std::pair("expert", &RowRanks::expert)}) {
     const std::string sizes = sizes_that_work(needs, ranks, axis);
     if (ranks.*axis > 1 && !sizes.empty()) ways.push_back(fmt::format("parallel.{} to one of {}", name, sizes));
   }
@@ -37,7 +38,11 @@ std::string way_out(const std::vector<Divisibility>& needs, RowRanks ranks) {
 
 void check_divisibility(const Config& config, const Model& model) {
   const RowRanks ranks = config.parallel;
-  if (ranks.size() == 1) return;
+  if (ranks.expert > 1 && model.routed_layers == 0) {
+    throw InputError("{}: parallel.expert = {}, but this {} has no routed experts; remove that key",
+                     config.origin("parallel.expert"), ranks.expert, model.type);
+  }
+  if (ranks.size() * ranks.expert == 1) return;
   const std::string& origin = config.origin(ranks.tensor > 1 ? "parallel.tensor" : "parallel.context");
   const std::string product =
       fmt::format("parallel.tensor {} x parallel.context {} = {}", ranks.tensor, ranks.context, ranks.size());
@@ -47,6 +52,10 @@ void check_divisibility(const Config& config, const Model& model) {
     return std::pair(need.rule == Divisibility::Rule::multiple_or_divisor_of_all, need.size);
   });
   const auto unmet = std::ranges::find_if_not(needs, [&](const Divisibility& need) { return need.allows(ranks); });
+  if (unmet != needs.end() && unmet->rule == Divisibility::Rule::multiple_of_expert) {
+    throw InputError("{}: the model's {} experts are not a multiple of parallel.expert = {}; {}",
+                     config.origin("parallel.expert"), unmet->size, ranks.expert, way_out(needs, ranks));
+  }
   if (unmet != needs.end()) {
     const bool either = unmet->rule == Divisibility::Rule::multiple_or_divisor_of_all;
     const bool by_tensor = unmet->rule == Divisibility::Rule::multiple_of_tensor;

@@ -34,10 +34,12 @@ void Executor::execute(const Compute& compute) {
                             .phase = compute.phase,
                             .micro_batch = compute.micro_batch,
                             .row_rank = parts_.plan.mesh.index_in(row_axes, parts_.state.rank()),
+                            .expert_rank = parts_.plan.mesh.index_in({Axis::expert}, parts_.state.rank()),
                             .batch = parts_.replays ? parts_.batches.in_first_place(compute.micro_batch)
                                                     : parts_.batches.micro_batch(compute.micro_batch),
                             .parameters = parameters_};
   call.batch.loss_sum = actions_->loss_sum;
+  call.batch.balance_sums = actions_->balance_sums;
   call.batch.sampling = actions_->sampling;
   replay_key_.assign({static_cast<std::uintptr_t>(compute.unit.value), static_cast<std::uintptr_t>(compute.phase)});
   const Segments& segments = call.batch.segments;

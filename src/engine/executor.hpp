@@ -19,6 +19,7 @@ struct StepActions {
   std::function<void()> agree;
   std::function<void(BucketId)> update;
   NextToken sampling;
+  double* balance_sums = nullptr;
 };
 
 /// Runs programs, one instruction after another. It decides nothing: the plan has.

@@ -16,7 +16,7 @@ engine_core_sources = files(
 )
 engine_uses = [comm_dep, cpu_kernels_dep, checkpoint_dep, data_dep, report_dep, models_dep]
 # These see LibTorch's headers.
-engine_sources = files('aten.cpp', 'cpu_device.cpp', 'ops/calls.cpp')
+engine_sources = files('aten.cpp', 'cpu_device.cpp', 'ops/calls.cpp', 'ops/expert_passes.cpp')
 engine_libtorch_uses = [torch_dep, openmp_dep]
 subdir('runners')
 subdir('generation')

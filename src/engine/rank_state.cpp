@@ -10,12 +10,14 @@ namespace {
 /// Calls visit(tensor, range within the rank's window of it, range within the slice) for each named tensor that a slice
 /// touches, in runs of at most `longest` elements.
 template <class Visit>
-void for_each_named_run(const Parameter& parameter, const StateSlice& slice, std::int64_t longest, const Visit& visit) {
+void for_each_named_run(const Parameter& parameter, int slab, const StateSlice& slice, std::int64_t longest,
+                        const Visit& visit) {
   for (const NamedTensor& tensor : parameter.parts) {
     const Range shared = overlap(tensor.elements, slice.elements);
     for (std::int64_t begin = shared.begin; begin < shared.end; begin += longest) {
       const Range run{begin, std::min(begin + longest, shared.end)};
-      visit(tensor, run.shifted(-tensor.elements.begin), run.shifted(-slice.elements.begin));
+      visit(tensor, run.shifted((slab * tensor.elements.size()) - tensor.elements.begin),
+            run.shifted(-slice.elements.begin));
     }
   }
 }
@@ -80,7 +82,9 @@ std::vector<StateSlice> RankState::slices(BucketId bucket, Range of_group) const
   const std::int64_t first = stage_.layout.owned(bucket, plan_.mesh, rank_).begin;
   std::vector<StateSlice> found;
   for (const Placement& placement : group.placements) {
-    const Range shared = overlap(placement.elements, of_group);
+    // An element that takes two slots goes with its first.
+    const std::int64_t slots = parameters_[placement.parameter].slots;
+    const Range shared = overlap(placement.elements, {round_up(of_group.begin, slots), round_up(of_group.end, slots)});
     if (shared.empty()) continue;
     const auto cut = [&](BufferId buffer) {
       return buffer ? view(bucket, stage_.own_part(bucket, buffer)).slice(shared.shifted(-first)) : Elements{};
@@ -90,8 +94,16 @@ std::vector<StateSlice> RankState::slices(BucketId bucket, Range of_group) const
     found.push_back({placement.parameter, shared.shifted(-placement.elements.begin), cut(residents.weights),
                      cut(master), cut(residents.gradients)});
     std::ranges::transform(residents.optimizer, std::back_inserter(found.back().optimizer), cut);
+    if (slots == 1) continue;
+    StateSlice& wide = found.back();
+    wide.elements = {wide.elements.begin / slots, wide.elements.end / slots};
+    wide.weights = {wide.weights.data, DType::f32, wide.elements.size()};
   }
   return found;
+}
+
+int RankState::slab_of(ParamId parameter) const {
+  return plan_.mesh.index_in(parameters_[parameter].cut_by - row_axes, rank_);
 }
 
 Window RankState::window_of(ParamId parameter, const NamedTensor& tensor) const {
@@ -113,7 +125,7 @@ SavedPieces RankState::pieces_of(std::span<const StateSlice> slices) const {
       save(weights_kind, slice.most_exact_weights());
       for (std::size_t i = 0; i < slice.optimizer.size(); ++i) save(plan_.optimizer_state[i], slice.optimizer[i]);
     };
-    for_each_named_run(parameters_[slice.parameter], slice, slice.elements.size(), add);
+    for_each_named_run(parameters_[slice.parameter], slab_of(slice.parameter), slice, slice.elements.size(), add);
   }
   return saved;
 }
@@ -149,7 +161,7 @@ void RankState::load(const TensorSource* source, bool with_moments, std::uint64_
           }
         }
       };
-      for_each_named_run(parameters_[slice.parameter], slice, Staging::run_elements, fill);
+      for_each_named_run(parameters_[slice.parameter], slab_of(slice.parameter), slice, Staging::run_elements, fill);
     }
   }
 }

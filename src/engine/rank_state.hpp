@@ -49,6 +49,7 @@ class RankState {
   void load(const TensorSource* source, bool with_moments, std::uint64_t seed);
 
  private:
+  [[nodiscard]] int slab_of(ParamId parameter) const;
   [[nodiscard]] Window window_of(ParamId parameter, const NamedTensor& tensor) const;
   [[nodiscard]] std::vector<StateSlice> slices(BucketId bucket, Range of_group) const;
 

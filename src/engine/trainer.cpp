@@ -55,8 +55,8 @@ Trainer::Report Trainer::agree() {
   device_.download(reports_on_device_.get(), std::as_writable_bytes(std::span(reports_)));
   Report total;
   for (const Report& report : reports_) {
-    total.loss_sum += report.loss_sum;
-    total.squares += report.squares;
+    for (const auto field : {&Report::loss_sum, &Report::squares, &Report::balance, &Report::load})
+      total.*field += report.*field;
     for (const auto field :
          {&Report::stop, &Report::save, &Report::peak_bytes, &Report::peak_rss_bytes, &Report::allocations}) {
       total.*field = std::max(total.*field, report.*field);
@@ -88,6 +88,9 @@ StepResult Trainer::step(RunState& state, double lr) {
     result.verdict = labels == 0
                          ? verdict_without_labels()
                          : judge_step(job_.config, state, total.loss_sum / static_cast<double>(labels), total.squares);
+    const auto routed_rows = static_cast<double>(job_.config.batch.global_size * std::max(job_.model.routed_layers, 1));
+    result.balance_loss = total.balance / routed_rows;
+    result.busiest_expert = total.load / routed_rows;
     result.requests = {.stop = total.stop > 0, .save = total.save > 0};
     result.counts = {static_cast<std::int64_t>(total.peak_bytes), static_cast<std::int64_t>(total.allocations)};
     result.peak_rss_bytes = static_cast<std::int64_t>(total.peak_rss_bytes);
@@ -97,7 +100,8 @@ StepResult Trainer::step(RunState& state, double lr) {
     update_slices(device_.kernels(), job_.config.optimizer, job_.profile().parameters, memory_.owned(bucket),
                   result.verdict, lr, state.updates + 1);
   };
-  executor_.run(memory_.stage().train, {&own_report()->loss_sum, agree_on_step, update}, hooks_.observer);
+  executor_.run(memory_.stage().train, {&own_report()->loss_sum, agree_on_step, update, {}, &own_report()->balance},
+                hooks_.observer);
   state = after_step(job_.config, state, result.verdict);
   return result;
 }

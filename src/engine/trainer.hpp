@@ -25,6 +25,7 @@ struct StepResult {
   Requests requests;
   AllocatorCounts counts;
   std::int64_t peak_rss_bytes = 0;
+  double balance_loss = 0, busiest_expert = 0;  ///< Means over the rows and the routed layers, if there are any.
 };
 
 /// One rank's training steps and validation, with no files and no terminal. All ranks make the same calls.
@@ -49,16 +50,16 @@ class Trainer {
   bool gives_finite_loss(const RunState& state);
 
  private:
-  /// What each rank tells all others, once a program. The kernels add to the first two.
+  /// What each rank tells all others, once a program. The kernels add to the first four.
   struct Report {
-    double loss_sum = 0, squares = 0, stop = 0, save = 0, peak_bytes = 0, peak_rss_bytes = 0, allocations = 0,
-           spare = 0;
+    double loss_sum = 0, squares = 0, balance = 0, load = 0, stop = 0, save = 0, peak_bytes = 0, peak_rss_bytes = 0,
+           allocations = 0, spare = 0;
   };
 
   [[nodiscard]] Report* own_report() const;
   /// Uploads a batch and clears this rank's report. Returns the global batch's number of labels.
   std::int64_t begin_program(HostBatch batch, double loss_scale);
-  /// The sums over the ranks of the first two fields, and the largest of each other.
+  /// The sums over the ranks of the first four fields, and the largest of each other.
   Report agree();
   /// A forward pass over one global batch. It adds the batch's labels to `labels`.
   Report evaluate(const Dataset& dataset, std::int64_t first_sample, std::int64_t& labels);

@@ -88,7 +88,8 @@ class TrainingLoop {
         log_warning("every step was skipped, so the weights are still the first ones");
       if (!stopping)
         export_final(config_.run.output_dir, state_.step,
-                     {config_.precision.dtype, stores_transposed(job_.model.config_json)});
+                     {config_.precision.dtype, stores_transposed(job_.model.config_json),
+                      stores_experts_transposed(job_.model.config_json)});
       reporter_->finish(stopping ? Ending::stopped : Ending::finished);
     }
     return stopping ? exit_stopped : exit_finished;
@@ -126,9 +127,14 @@ class TrainingLoop {
       source = &model_folder.emplace(job_.model_folder, job_.model.files);
     }
     trainer_.memory().load(source, start_.with_moments, config_.run.seed);
+    RunDescription& run = start_.description;
+    const FileNames& names = job_.model.files;
+    run.file_prefixes = names.usual_prefixes;
+    if (names.usually_sliced) run.file_slices = names.slices;
     if (source != nullptr) {
       const fs::path& run_dir = config_.run.output_dir;
-      start_.description.file_prefixes = model_folder ? model_folder->prefixes() : folder_.start()->run().file_prefixes;
+      run.file_prefixes = model_folder ? model_folder->prefixes() : folder_.start()->run().file_prefixes;
+      run.file_slices = model_folder ? model_folder->slices() : folder_.start()->run().file_slices;
       if (session_.rank() == 0)
         carried_ = model_folder ? Carried::from(*model_folder, run_dir) : Carried::from(*folder_.start(), run_dir);
     }
@@ -201,6 +207,10 @@ class TrainingLoop {
                       .without_labels = result.verdict.without_labels,
                       .allocations = result.counts.allocations};
     if (config_.precision.dtype == DType::f16) record.loss_scale = result.loss_scale;
+    if (job_.model.routed_layers > 0) {
+      record.balance_loss = result.balance_loss;
+      record.busiest_expert = result.busiest_expert;
+    }
     if (const double peak = device_.peak_flops(config_.precision.dtype); peak > 0) {
       record.mfu = model_flops_per_step(job_) / (seconds * peak * session_.world_size());
     }

@@ -22,10 +22,13 @@ struct MicroBatch {
   const std::int32_t* labels = nullptr;     ///< [tokens]; negative where the token is not trained on.
   const std::int32_t* positions = nullptr;  ///< [tokens]; 0 at the start of each segment.
   Segments segments;
-  const std::uint64_t* row_keys = nullptr;  ///< [rows], for dropout.
-  const float* gradient_scale = nullptr;    ///< The loss scale over the step's number of labels.
-  double* loss_sum = nullptr;               ///< The head adds its labels' losses here.
-  NextToken sampling;                       ///< For a compiled unit.
+  const std::uint64_t* row_keys = nullptr;    ///< [rows], for dropout.
+  const float* gradient_scale = nullptr;      ///< The loss scale over the step's number of labels.
+  double* loss_sum = nullptr;                 ///< The head adds its labels' losses here.
+  NextToken sampling;                         ///< For a compiled unit.
+  const std::int32_t* real_tokens = nullptr;  ///< [rows]: how many come before the padding.
+  const float* row_gradient_scale = nullptr;  ///< The loss scale over the step's number of rows.
+  double* balance_sums = nullptr;  ///< Routed layers add their rows' balance losses here, and next to it their loads.
 };
 
 /// Where a parameter is during one call. Both may be somewhere else in the next.
@@ -41,6 +44,7 @@ struct UnitCall {
   int micro_batch = 0;
   int span = 0;
   int row_rank = 0;  ///< Among the ranks that work on the same rows.
+  int expert_rank = 0;
   MicroBatch batch;
   PerRegion<void*> regions;
   /// By ParamId. Only the weights and gradients that the phase's profile lists are valid.

@@ -65,6 +65,10 @@ ValueId Builder::buffer(const std::string& name, std::vector<std::int64_t> shape
 
 Value Builder::activation(std::int64_t columns) { return {this, graph().values.add({.columns = columns}), columns}; }
 
+Value Builder::statistic(std::int64_t columns) {
+  return {this, graph().values.add({ValueInfo::Kind::statistic, columns}), columns};
+}
+
 void Builder::add(Node node) {
   const NodeView view{node, graph().values};
   if (!view.fits()) throw std::logic_error(fmt::format("{} has operands that do not fit together", view.describe()));

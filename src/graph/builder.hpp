@@ -61,11 +61,14 @@ class Builder {
   /// A tensor that files hold and that nothing trains.
   ValueId buffer(const std::string& name, std::vector<std::int64_t> shape, const Initializer& initializer);
   Value activation(std::int64_t columns);
+  /// The same in fp32.
+  Value statistic(std::int64_t columns);
   /// Adds a node to the open unit. If it breaks its op's shape rule, that is a fault of the model's file.
   void add(Node node);
   /// The same, with a new activation as the first output.
   Value add(Node node, std::int64_t columns);
   Graph& graph() { return model_.units.back().graph; }
+  Model& model() { return model_; }
   /// A mask unlike any other in the model.
   Mask new_mask(float probability) { return {probability, dropout_sites_++}; }
 

@@ -89,8 +89,13 @@ std::vector<ParamId> parameters_of(const Graph& graph) {
 
 CompiledModel compile(const Model& model, const CompileOptions& options) {
   Model source = model;
-  spread_over(options.ranks, source);
-  if (!options.eager) stack_products(source);
+  if (!options.eager) {
+    spread_values(options, source);
+    stack_products(source);
+  }
+  for (Parameter& parameter : source.parameters) {
+    if (parameter.is_fp32) parameter.slots = static_cast<int>(size_of(DType::f32) / size_of(options.dtype));
+  }
 
   CompiledModel compiled{.options = options, .rotations = source.rotations};
   ModelProfile& profile = compiled.profile;

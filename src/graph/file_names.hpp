@@ -1,13 +1,19 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
 
 namespace zt {
 
-/// Prefixes of parameters' names, each with what a file has in its place.
+/// Prefixes of parameters' names, each with what a file has in its place. One that starts with a dot may stand anywhere
+/// in a name.
 using Prefixes = std::vector<std::pair<std::string, std::string>>;
+
+/// Tensors that files may hold in slices, by their last name. With {"gate_up_proj", {"w1", "w3"}}, the expert N of
+/// X.gate_up_proj is X.N.w1.weight above X.N.w3.weight.
+using Slices = std::map<std::string, std::vector<std::string>>;
 
 /// How a family's weight files may differ from its parameters' names.
 struct FileNames {
@@ -17,6 +23,10 @@ struct FileNames {
   std::vector<std::string> depth_keys;  ///< Given inline, they may leave the last blocks out.
   std::vector<std::string> carried;  ///< Globs over tensors that are not trained, and that an export holds unchanged.
   Prefixes other_prefixes;           ///< An export keeps those that the model's files have.
+  Slices slices;                     ///< Likewise.
+  // For a model that starts at random: what the family's published files have.
+  Prefixes usual_prefixes;
+  bool usually_sliced = false;
 };
 
 }  // namespace zt

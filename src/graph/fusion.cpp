@@ -38,12 +38,16 @@ struct Stacker {
            parameters[a].parts.front().adapter == parameters[b].parts.front().adapter;
   }
 
+  [[nodiscard]] bool is_activation(const Node& node) const {
+    return graph.values[node.result()].kind == ValueInfo::Kind::activation;
+  }
+
   /// Only [out, in] weights stay contiguous when they are stacked.
   [[nodiscard]] bool can_stack(const Node& first, const Node& other) const {
     const auto* a = first.op.as<Product>();
     const auto* b = other.op.as<Product>();
     return a != nullptr && b != nullptr && a->transpose_b && b->transpose_b && a->scale == b->scale &&
-           first[Product::a] == other[Product::a] &&
+           first[Product::a] == other[Product::a] && is_activation(first) && is_activation(other) &&
            alike(parameter_in(first, Product::b), parameter_in(other, Product::b)) &&
            alike(parameter_in(first, Product::bias), parameter_in(other, Product::bias));
   }

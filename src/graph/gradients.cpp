@@ -82,6 +82,8 @@ class Backward::Pass {
 
 ValueId Backward::gradient(Out name) const { return pass_.gradient_of(node[name]); }
 
+ValueId Backward::gradient_if_any(Out name) const { return pass_.gradients_[node[name]]; }
+
 ValueId Backward::if_needed(In name) const { return pass_.needs(node[name]) ? node[name] : ValueId(); }
 
 void Backward::pass_on(ValueId term, In name) const { pass_.contribute(node[name], term); }

@@ -8,18 +8,49 @@
 namespace zt {
 namespace {
 
-using op::Product;
+using op::Experts, op::Product;
 
-std::string module_of(const Parameter& weight) {
-  const std::string& name = weight.parts.front().name;
-  return name.substr(0, name.rfind('.'));
+const std::string& name_of(const Model& model, const Graph& graph, ValueId weight) {
+  return model.parameters[graph.values[weight].parameter].parts.front().name;
 }
 
-ValueId add_factor(Model& model, Graph& graph, std::string name, std::int64_t rows, std::int64_t columns,
+/// Of a linear layer that can have an adapter; empty for any other node. A router has none.
+std::string module_of(const Model& model, const Graph& graph, const Node& node) {
+  constexpr std::string_view ending = ".weight";
+  if (!node.op.as<Product>() || graph.values[node.result()].kind != ValueInfo::Kind::activation) return {};
+  const std::string& name = name_of(model, graph, node[Product::b]);
+  return name.ends_with(ending) ? name.substr(0, name.size() - ending.size()) : "";
+}
+
+ValueId add_factor(Model& model, Graph& graph, std::string name, const std::vector<std::int64_t>& shape,
                    const Initializer& start) {
-  const NamedTensor tensor{std::move(name), {rows, columns}, start, true, {0, rows * columns}};
-  const ParamId id = model.parameters.add({.parts = {tensor}, .shape = tensor.shape});
-  return graph.values.add({ValueInfo::Kind::weight, columns, id, rows});
+  NamedTensor tensor{std::move(name), shape, start, true};
+  tensor.elements.end = tensor.whole_elements();
+  const ParamId id = model.parameters.add({.parts = {tensor}, .shape = shape});
+  return graph.values.add({ValueInfo::Kind::weight, shape.back(), id, tensor.elements.end / shape.back()});
+}
+
+/// What Kaiming's uniform start comes to with the slope that PEFT gives it.
+Initializer start_of_factor(std::int64_t in) {
+  return {Initializer::Kind::uniform, 1 / std::sqrt(static_cast<float>(in))};
+}
+
+/// Gives each expert factors of its own.
+void adapt_experts(Model& model, Graph& graph, Node& node, const std::set<std::string>& modules, std::int64_t rank,
+                   float scale) {
+  Experts adapted = *node.op.as<Experts>();
+  adapted.lora_scale = scale;
+  node.op = adapted;
+  for (const Experts::Layer& layer : {Experts::first, Experts::second}) {
+    const NamedTensor weight = model.parameters[graph.values[node[layer.weight]].parameter].parts.front();
+    if (!modules.contains(weight.name)) continue;
+    const std::int64_t in = weight.shape[adapted.transposed ? 1 : 2];
+    const std::int64_t out = weight.shape[adapted.transposed ? 2 : 1];
+    node.bind({layer.narrowing, add_factor(model, graph, weight.name + ".lora_A.weight", {adapted.experts, rank, in},
+                                           start_of_factor(in))});
+    node.bind(
+        {layer.widening, add_factor(model, graph, weight.name + ".lora_B.weight", {adapted.experts, rank, out}, {})});
+  }
 }
 
 /// Appends `layer` with its adapter to the graph.
@@ -28,10 +59,8 @@ void append_adapted(Model& model, Graph& graph, Node layer, const std::string& m
   const ValueId result = layer.result();
   const std::int64_t in = graph.values[x].columns;
   const std::int64_t out = graph.values[result].columns;
-  // What Kaiming's uniform start comes to with the slope that PEFT gives it.
-  const Initializer start{Initializer::Kind::uniform, 1 / std::sqrt(static_cast<float>(in))};
-  const ValueId a = add_factor(model, graph, module + ".lora_A.weight", rank, in, start);
-  const ValueId b = add_factor(model, graph, module + ".lora_B.weight", out, rank, {});
+  const ValueId a = add_factor(model, graph, module + ".lora_A.weight", {rank, in}, start_of_factor(in));
+  const ValueId b = add_factor(model, graph, module + ".lora_B.weight", {out, rank}, {});
   const ValueId base = graph.values.add({.columns = out});
   const ValueId narrow = graph.values.add({.columns = rank});
   const ValueId update = graph.values.add({.columns = out});
@@ -54,9 +83,11 @@ std::vector<std::string> linear_modules(const Model& model) {
   std::vector<std::string> modules;
   for (const Unit& unit : model.units) {
     for (const Node& node : unit.graph.nodes) {
-      if (!node.op.as<Product>()) continue;
-      const ParamId weight = unit.graph.values[node[Product::b]].parameter;
-      if (uses[weight] == 1) modules.push_back(module_of(model.parameters[weight]));
+      const std::string module = module_of(model, unit.graph, node);
+      if (!module.empty() && uses[unit.graph.values[node[Product::b]].parameter] == 1) modules.push_back(module);
+      if (!node.op.as<Experts>()) continue;
+      for (const In weight : {Experts::first.weight, Experts::second.weight})
+        modules.push_back(name_of(model, unit.graph, node[weight]));
     }
   }
   return modules;
@@ -67,10 +98,8 @@ void add_adapters(Model& model, const std::set<std::string>& modules, std::int64
   for (Unit& unit : model.units) {
     Graph& graph = unit.graph;
     for (Node& node : std::exchange(graph.nodes, {})) {
-      const auto* product = node.op.as<Product>();
-      const std::string module =
-          product != nullptr ? module_of(model.parameters[graph.values[node[Product::b]].parameter]) : "";
-      if (product != nullptr && modules.contains(module)) {
+      if (node.op.as<Experts>()) adapt_experts(model, graph, node, modules, rank, scale);
+      if (const std::string module = module_of(model, graph, node); modules.contains(module)) {
         append_adapted(model, graph, std::move(node), module, rank, scale);
       } else {
         graph.nodes.push_back(std::move(node));

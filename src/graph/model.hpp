@@ -28,7 +28,8 @@ struct Model {
   std::int64_t hidden_size = 0;
   std::int64_t longest_sequence = 0;  ///< 0 unless the model cannot run beyond some length.
   std::int64_t trained_length = 0;    ///< The longest sequence that it has learnt.
-  float logit_cap = 0;                ///< As its loss has it.
+  int routed_layers = 0;
+  float logit_cap = 0;  ///< As its loss has it.
   std::vector<std::int32_t> eos_ids;
   FileNames files;
   std::string config_json;  ///< A complete config.json for the trained model, with its dtype.

@@ -39,6 +39,7 @@ struct NamedTensor {
   bool adapter = false;  ///< A LoRA factor, MODULE.lora_A.weight or MODULE.lora_B.weight; not in the base model.
   Range elements;        ///< The place of a rank's window of it in its parameter.
   Cut cut;
+  int slabs = 1;  ///< So many ranks share out the first dimension, and so each has one stretch of the window.
 
   [[nodiscard]] std::int64_t whole_elements() const;
   [[nodiscard]] Window window(int share) const;
@@ -51,8 +52,10 @@ struct Parameter {
   bool trainable = true;
   bool is_buffer = false;  ///< Always frozen, and not counted as a parameter.
   Axes cut_by;             ///< Ranks along these hold different windows.
+  bool is_fp32 = false;    ///< A buffer that 16 bits would spoil.
+  int slots = 1;           ///< How many of the model's elements one of its own takes.
 
-  [[nodiscard]] std::int64_t elements() const { return parts.back().elements.end; }
+  [[nodiscard]] std::int64_t elements() const { return parts.back().elements.end * slots; }
   [[nodiscard]] bool decays() const { return shape.size() >= 2; }
 };
 

@@ -86,7 +86,7 @@ void split_backward(UnitDraft& draft) {
     }
     // A norm's or a bias's gradient is one row, and so far smaller than what it is computed from.
     for (ValueId& output : node.outputs) {
-      if (!is_gradient(output)) continue;
+      if (!is_gradient(output) || draft.values[output].rows > 1) continue;
       const ValueId row = draft.values.add({ValueInfo::Kind::row, draft.values[output].columns});
       later.push_back(op::Copy::of(row, output));
       output = row;

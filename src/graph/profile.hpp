@@ -24,7 +24,7 @@ enum class Phase : std::uint8_t {
   evaluate,          ///< Forward without dropout, saving nothing. The head adds to the loss.
   forward,           ///< Forward for training.
   backward,          ///< The input's gradient and, unless the backward pass is split, the weights' gradients.
-  backward_weights,  ///< In a split backward pass, the weights' gradients. It reads no weight.
+  backward_weights,  ///< In a split backward pass, the weights' gradients but for the experts'. It reads no weight.
 };
 inline constexpr std::size_t phase_count = 4;
 

@@ -116,6 +116,8 @@ class Backward {
 
   ValueId operator[](auto name) const { return node[name]; }
   [[nodiscard]] ValueId gradient(Out name) const;
+  /// The same, or no value if nothing that reads the output has a gradient to give.
+  [[nodiscard]] ValueId gradient_if_any(Out name) const;
   /// The input, or no value if nothing needs its gradient.
   [[nodiscard]] ValueId if_needed(In name) const;
   [[nodiscard]] const ValueInfo& shape(ValueId value) const;

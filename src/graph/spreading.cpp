@@ -20,7 +20,7 @@ Axes cutting(Spread::Kind kind) {
 
 class Spreading::Pass {
  public:
-  Pass(RowRanks ranks, Model& model) : ranks_(ranks), model_(model) {}
+  Pass(const CompileOptions& options, Model& model) : options_(options), ranks_(options.ranks), model_(model) {}
 
   std::vector<Divisibility> run() && {
     for (Unit& unit : model_.units) run(unit.graph);
@@ -51,7 +51,7 @@ class Spreading::Pass {
     }
   }
 
-  [[nodiscard]] int shares_of(Axes axes) const { return ranks_.along(axes).size(); }
+  [[nodiscard]] int shares_of(Axes axes) const { return ranks_.size(axes); }
 
   [[nodiscard]] std::int64_t own_columns(const Spread& spread) const {
     std::int64_t sum = 0;
@@ -72,19 +72,20 @@ class Spreading::Pass {
     if (spread.sections.empty()) spread.sections = {whole_[value].columns};
     if (keeps_runs(spread, spread.head)) spread.head = 1;
     if (spread.kind == Spread::heads && ranks_.context == 1 && spread.head == 1) spread.kind = Spread::columns;
-    if (spread.kind != Spread::heads && ranks_.tensor == 1) spread.kind = Spread::tokens;
+    spread.group = ranks_.spanned(spread.group);
+    if (spread.kind != Spread::heads && !spread.group) spread.kind = Spread::tokens;
     return spread;
   }
 
   static bool same(const Spread& a, const Spread& b) {
-    return a.kind == b.kind && (!cutting(a.kind) || (a.sections == b.sections && a.head == b.head));
+    return a.kind == b.kind && (a.kind < Spread::gathered || a.group == b.group) &&
+           (!cutting(a.kind) || (a.sections == b.sections && a.head == b.head));
   }
 
   void set_spread(ValueId value, const Spread& wanted) {
     const Spread& spread = spreads_[value] = simplest(wanted, value);
     graph_->values[value].columns = own_columns(spread);
-    graph_->values[value].shares =
-        spread.kind == Spread::tokens ? 1 : shares_of(cutting(spread.kind) | Axes{Axis::tensor});
+    graph_->values[value].shares = spread.kind == Spread::tokens ? 1 : shares_of(cutting(spread.kind) | spread.group);
   }
 
   ValueId add_value(const ValueInfo& shape, const ValueInfo& whole) {
@@ -112,7 +113,8 @@ class Spreading::Pass {
   }
 
   ValueId convert(ValueId value, const Spread& from, const Spread& to) {
-    const op::Redistributing in_group{{Axis::tensor}, ranks_.tensor};
+    const Axes group = from.kind == Spread::partial ? from.group : to.group;
+    const op::Redistributing in_group{group, shares_of(group)};
     if (from.kind == Spread::columns && to.kind == Spread::heads && from.sections == to.sections &&
         keeps_runs(from, to.head))
       return swapped(value, from, to, true);
@@ -156,6 +158,7 @@ class Spreading::Pass {
     value.rows = parameter.elements() / value.columns;
   }
 
+  CompileOptions options_;
   RowRanks ranks_;
   Model& model_;
   std::map<EdgeId, Spread> edges_;
@@ -168,7 +171,8 @@ class Spreading::Pass {
   std::map<ValueId, std::vector<ValueId>> copies_;
 };
 
-RowRanks Spreading::ranks() const { return pass_.ranks_; }
+const CompileOptions& Spreading::options() const { return pass_.options_; }
+ValueInfo Spreading::own(ValueId value) const { return pass_.graph_->values[value]; }
 std::int64_t Spreading::whole_columns(ValueId value) const { return pass_.whole_[value].columns; }
 Spread Spreading::of(In name) const { return pass_.spreads_.at(node[name]); }
 
@@ -181,6 +185,17 @@ void Spreading::take(In name, const Spread& spread) { node.bind({name, pass_.con
 void Spreading::give(Out name, const Spread& spread) const { pass_.set_spread(node[name], spread); }
 void Spreading::cut(In weight, std::size_t dimension, const Spread& like) const {
   pass_.cut(node[weight], dimension, like);
+}
+
+void Spreading::cut_by_expert(In weight) const {
+  const int slabs = ranks().expert;
+  if (!node[weight] || slabs == 1) return;
+  ValueInfo& value = pass_.graph_->values[node[weight]];
+  Parameter& parameter = pass_.model_.parameters[value.parameter];
+  parameter.cut_by = parameter.cut_by | Axes{Axis::expert};
+  parameter.parts.front().slabs = slabs;
+  for (std::int64_t* size : {&value.rows, &parameter.shape.front(), &parameter.parts.front().elements.end})
+    *size /= slabs;
 }
 
 void Spreading::apply_to_all(const Spread& spread) {
@@ -209,8 +224,8 @@ Spread Spreading::in_runs_of(std::int64_t width) {
 
 void Spreading::by_token() { apply_to_all({}); }
 
-ValueId Spreading::temporary(ValueInfo::Kind kind, std::int64_t width, ValueId like) const {
-  const ValueInfo shape{.kind = kind, .columns = width, .shares = pass_.graph_->values[like].shares};
+ValueId Spreading::temporary(ValueInfo::Kind kind, std::int64_t width, int shares) const {
+  const ValueInfo shape{.kind = kind, .columns = width, .shares = shares};
   return pass_.add_value(shape, shape);
 }
 
@@ -218,13 +233,12 @@ void Spreading::then(Node next) { pass_.graph_->nodes.push_back(std::exchange(no
 
 bool Divisibility::allows(RowRanks ranks) const {
   if (rule == Rule::multiple_of_tensor) return size % ranks.tensor == 0;
+  if (rule == Rule::multiple_of_expert) return size % ranks.expert == 0;
   return size % ranks.size() == 0 || (rule == Rule::multiple_or_divisor_of_all && ranks.size() % size == 0);
 }
 
 std::vector<Divisibility> divisibilities_of(Model model) { return Spreading::Pass({}, model).run(); }
 
-void spread_over(RowRanks ranks, Model& model) {
-  if (ranks.size() > 1) Spreading::Pass(ranks, model).run();
-}
+void spread_values(const CompileOptions& options, Model& model) { Spreading::Pass(options, model).run(); }
 
 }  // namespace zt

@@ -9,6 +9,7 @@
 #include <initializer_list>
 
 #include "support/dtype.hpp"
+#include "support/half.hpp"
 #include "support/random.hpp"
 
 namespace zt {
@@ -27,6 +28,14 @@ struct Matrix {
     return {static_cast<std::byte*>(data) + (first * size_of(dtype)), dtype, row_range.size(), column_range.size(),
             stride};
   }
+  /// One element, for kernels that do little with each.
+  [[nodiscard]] ZT_PORTABLE float at(std::int64_t row, std::int64_t column) const {
+    if (dtype == DType::f32) return floats(row)[column];
+    const std::uint16_t bits = static_cast<const std::uint16_t*>(data)[(row * stride) + column];
+    return dtype == DType::bf16 ? from_bf16(bits) : from_f16(bits);
+  }
+  /// A row of an f32 matrix.
+  [[nodiscard]] ZT_PORTABLE float* floats(std::int64_t row) const { return static_cast<float*>(data) + (row * stride); }
 };
 
 inline Matrix as_row(Elements elements) { return {elements.data, elements.dtype, 1, elements.count, elements.count}; }
@@ -53,6 +62,10 @@ inline bool shaped(std::int64_t rows, std::int64_t columns, std::initializer_lis
 
 inline bool shaped_like(const Matrix& model, std::initializer_list<Matrix> operands) {
   return shaped(model.rows, model.columns, operands);
+}
+
+inline bool are_f32(std::initializer_list<Matrix> operands) {
+  return std::ranges::all_of(operands, [](const Matrix& operand) { return operand.dtype == DType::f32; });
 }
 
 inline bool within(const std::int32_t* indices, std::int64_t count, Range allowed) {

@@ -45,9 +45,13 @@ struct Describer {
   }
   std::string operator()(const Redistribute& transfer) const {
     constexpr std::array<std::string_view, 3> verbs{"gather", "reduce", "swap"};
-    const char* along = transfer.axes.has(Axis::tensor) ? "tensor" : "context";
+    std::vector<std::string_view> along;
+    for (const auto& [axis, name] :
+         {std::pair(Axis::expert, "expert"), std::pair(Axis::context, "context"), std::pair(Axis::tensor, "tensor")}) {
+      if (transfer.axes.has(axis)) along.emplace_back(name);
+    }
     return fmt::format("{} activations over the {} ranks", verbs.at(static_cast<std::size_t>(transfer.kind)),
-                       transfer.axes == row_axes ? "context and tensor" : along);
+                       fmt::join(along, " and "));
   }
   [[nodiscard]] std::string phase_of(const auto& compute) const {
     constexpr std::array<std::string_view, phase_count> phases{"evaluate", "forward", "backward", "backward weights"};

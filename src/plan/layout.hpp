@@ -22,7 +22,7 @@ struct Sharding {
   Axes weights;    ///< Likewise. If they are cut, they are gathered for each use.
   Axes windows;    ///< Along these, ranks have different windows of the tensors, which the others then cut.
 
-  [[nodiscard]] Axes copies() const { return stage_axes - state - windows; }
+  [[nodiscard]] Axes copies() const { return stage_axes_for(windows) - state - windows; }
   auto operator<=>(const Sharding&) const = default;
 };
 

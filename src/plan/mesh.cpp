@@ -8,11 +8,19 @@ namespace {
 /// Calls visit(count, distance) for each of the axes, innermost first: its team's ranks are so many, and so far apart.
 template <class Visit>
 void for_each_axis(const Mesh& mesh, Axes axes, const Visit& visit) {
-  int distance = 1;
-  for (std::size_t axis = mesh.sizes.size(); axis-- > 0; distance *= mesh.sizes.at(axis)) {
-    if (axes.has(static_cast<Axis>(axis))) visit(mesh.sizes.at(axis), distance);
-  }
-  if (axes.has(Axis::ends) && mesh.stages() > 1) visit(2, distance - (distance / mesh.stages()));
+  const auto [stages, replicas, shards, context, tensor] = mesh.sizes;
+  const int stage_ranks = replicas * shards * context * tensor;
+  const auto along = [&](Axis axis, int count, int distance) {
+    if (axes.has(axis) && count > 1) visit(count, distance);
+  };
+  along(Axis::tensor, tensor, 1);
+  along(Axis::expert, mesh.expert_ranks, tensor);
+  along(Axis::expert_shard, shards * context / mesh.expert_ranks, mesh.expert_ranks * tensor);
+  along(Axis::context, context, tensor);
+  along(Axis::shard, shards, context * tensor);
+  along(Axis::replica, replicas, shards * context * tensor);
+  along(Axis::pipeline, stages, stage_ranks);
+  along(Axis::ends, std::min(stages, 2), (stages - 1) * stage_ranks);
 }
 
 }  // namespace
@@ -50,11 +58,13 @@ std::vector<int> Mesh::members(Axes axes, int rank) const {
 }
 
 int Mesh::window_of(Axes axes, int rank) const {
-  return RowRanks{size({Axis::context}), size({Axis::tensor})}.along(axes).column_share(index_in(axes, rank));
+  return RowRanks{size({Axis::context}), size({Axis::tensor})}.along(axes).column_share(
+      index_in(axes & row_axes, rank));
 }
 
 Axes Mesh::spanned(Axes axes) const {
-  for (const Axis axis : {Axis::pipeline, Axis::replica, Axis::shard, Axis::context, Axis::tensor, Axis::ends}) {
+  for (const Axis axis : {Axis::pipeline, Axis::replica, Axis::shard, Axis::context, Axis::tensor, Axis::ends,
+                          Axis::expert, Axis::expert_shard}) {
     if (size({axis}) == 1) axes = axes - Axes{axis};
   }
   return axes;

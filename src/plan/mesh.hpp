@@ -11,6 +11,7 @@ namespace zt {
 
 struct Mesh {
   std::array<int, 5> sizes{1, 1, 1, 1, 1};  ///< By Axis.
+  int expert_ranks = 1;
 
   /// How many ranks a team has.
   [[nodiscard]] int size(Axes axes) const;
@@ -22,7 +23,7 @@ struct Mesh {
   [[nodiscard]] std::vector<int> members(Axes axes, int rank) const;
   /// Those of the axes that have more than one rank.
   [[nodiscard]] Axes spanned(Axes axes) const;
-  /// Which share a rank has of a tensor that these axes cut.
+  /// Which share a rank has of a tensor that these axes cut, apart from the experts.
   [[nodiscard]] int window_of(Axes axes, int rank) const;
 
   [[nodiscard]] int world_size() const { return size(world_axes); }

@@ -224,12 +224,14 @@ void distribute(Inputs& inputs, int world_size) {
   const int stage = inputs.config.zero.stage;
   const int data_ranks = world_size / inputs.config.ranks_per_replica();
   int shards = inputs.config.zero.shard_size > 0 ? inputs.config.zero.shard_size : data_ranks;
-  if (stage == 0) shards = 1;
+  if (stage == 0) shards = inputs.config.parallel.expert > 1 ? data_ranks : 1;
   expect(data_ranks % shards == 0, "the data-parallel ranks form whole groups");
   const RowRanks& parallel = inputs.config.parallel;
   inputs.mesh.sizes = {inputs.config.pipeline.stages, data_ranks / shards, shards, parallel.context, parallel.tensor};
+  inputs.mesh.expert_ranks = parallel.expert;
   for (const Parameter& parameter : inputs.model.parameters) {
-    const Axes owners = inputs.mesh.spanned({Axis::shard, Axis::context}) - parameter.cut_by;
+    const Axes owners =
+        inputs.mesh.spanned(stage_axes_for(parameter.cut_by)) - parameter.cut_by - Axes{Axis::replica, Axis::tensor};
     const auto cut_from = [&](int lowest) { return stage >= lowest ? owners : Axes{}; };
     inputs.shardings.add(
         {.state = cut_from(1), .gradients = cut_from(2), .weights = cut_from(3), .windows = parameter.cut_by});

@@ -50,6 +50,16 @@ TEST_CASE("the CUDA kernels train, in replayed spans on context and tensor ranks
       Catch::Matchers::Equals(""));
 }
 
+TEST_CASE("the CUDA kernels route tokens, in replayed graphs on expert ranks, as a CPU does") {
+  const Settings model = small + Settings{"model.type=gpt_oss", "model.num_local_experts=4", "model.sliding_window=3",
+                                          "model.num_experts_per_tok=2", "experts.balance_weight=0.5"};
+  const Settings layout{"parallel.expert=2", "compile.mode=reduce-overhead"};
+  const Workbench bench;
+  CHECK_THAT(
+      difference(train_in_process(bench.job(2, model + layout), on_fenced_gpu), train_in_process(bench.job(1, model))),
+      Catch::Matchers::Equals(""));
+}
+
 TEST_CASE("examples in 16 bits go through flash attention if they are packed, else through cuDNN, and follow fp32") {
   const auto [dtype, pack] =
       GENERATE(std::pair<std::string, bool>("bf16", true), std::pair<std::string, bool>("fp16", true),

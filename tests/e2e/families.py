@@ -31,6 +31,45 @@ GEMMA3_ROPE = {
 }
 GEMMA4 = {**DECODER, **ALTERNATING, "rms_norm_eps": 0.1, "global_head_dim": 24, "final_logit_softcapping": 1.5}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 5.0, 9.0]}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
+WIDE_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 20}
+LATENTS = {"q_lora_rank": 14, "kv_lora_rank": 9, "qk_rope_head_dim": 4, "qk_nope_head_dim": 7, "v_head_dim": 6}
+ROUTED = {
+    "qwen3_moe": ("qwen3_moe", {**DECODER, **EXPERTS, "mlp_only_layers": [1]}),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        {**DECODER, **DELTA_NET, **EXPERTS, "head_dim": 16, "shared_expert_intermediate_size": 16},
+    ),
+    "mixtral": ("mixtral", {**DECODER, **WIDE_EXPERTS}),
+    "gemma4-routed": (
+        "gemma4_text",
+        {
+            **GEMMA4,
+            "hidden_size_per_layer_input": 0,
+            "enable_moe_block": True,
+            "num_experts": 8,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 12,
+        },
+    ),
+    "gpt_oss": ("gpt_oss", {**DECODER, **ALTERNATING, **WIDE_EXPERTS}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {
+            **{key: value for key, value in DECODER.items() if key != "head_dim"},
+            **LATENTS,
+            "num_key_value_heads": 4,
+            "first_k_dense_replace": 1,
+            "n_routed_experts": 12,
+            "n_group": 3,
+            "topk_group": 2,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 12,
+            "rope_parameters": {**YARN, "mscale": 1.0, "mscale_all_dim": 0.7},
+            "max_position_embeddings": 32,
+        },
+    ),
+}
 FAMILIES = {
     "llama2": ("llama", {**DECODER, "num_key_value_heads": 4, "pad_token_id": 0, "rms_norm_eps": 1e-2}),
     "llama3": ("llama", {**DECODER, "rope_parameters": {**LLAMA3_ROPE, "rope_theta": 50.0}}),
@@ -85,6 +124,7 @@ FAMILIES = {
         {**DECODER, "rope_parameters": {**YARN, "llama_4_scaling_beta": 0.3}, "max_position_embeddings": 32},
     ),
     "gpt2": ("gpt2", {**GPT2, **NO_DROPOUT, "bos_token_id": 0, "eos_token_id": 0}),
+    **ROUTED,
 }
 SGD = {"optimizer.type": "sgd", "optimizer.lr": 0.1, "optimizer.max_grad_norm": 0}
 

@@ -127,4 +127,7 @@ def assert_matches(run, reference, updates=True):
     assert_same_run(run, reference)
     if updates:
         ours = {name: tensor for name, tensor in load_weights(run.final).items() if "layer_scalar" not in name}
+        if any(".experts." in name for name in ours):
+            # Transformers joins the experts that a file has apart.
+            ours = {name: tensor.detach() for name, tensor in load_model(run.final).named_parameters()}
         assert_same_updates(reference.start, ours, reference.weights)

@@ -34,7 +34,7 @@ from test_memory import SMALL, peak
 DIVIDING = {"intermediate_size": 52}
 OWN_KEYS = {
     "gpt2": {"n_embd": 32, "n_head": 4},
-    "qwen3_5": DIVIDING | {"linear_num_key_heads": 4, "linear_num_value_heads": 8},
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], DIVIDING | {"linear_num_key_heads": 4, "linear_num_value_heads": 8}),
 }
 
 
@@ -124,9 +124,12 @@ def test_activations_fall_in_step_with_each_axis_as_the_dry_run_says(settings):
     (whole,) = dry_run(settings)["ranks"]
     for how, ranks in [(split(tensor=2), 2), (split(context=2), 2), (split(2, 2), 4)]:
         predicted = dry_run(settings | how, ranks=ranks)["ranks"][0]
-        assert predicted["peak_by_purpose"]["activations"] == pytest.approx(
-            whole["peak_by_purpose"]["activations"] / ranks, rel=0.05
+        # Context ranks keep attention's output twice: by head, and by token.
+        outputs = (
+            (how["parallel.context"] > 1) * 8 * 2 * 512 * 256 * 4 // how["parallel.context"] // how["parallel.tensor"]
         )
+        share = whole["peak_by_purpose"]["activations"] // ranks
+        assert share <= predicted["peak_by_purpose"]["activations"] <= share + outputs * how["parallel.tensor"]
         run = train(settings | how, "--fresh", ranks=ranks)
         assert peak(run) == pytest.approx(predicted["peak_tensor_bytes"], rel=0.05)
 
@@ -156,7 +159,8 @@ def test_the_long_context_example_fits_32_gib_on_8_gpus():
         ),
         (split(tensor=2) | {"model.intermediate_size": 53}, 2, "53 input columns of an MLP's"),
         (
-            split(context=4) | {"model.num_attention_heads": 12, "model.num_key_value_heads": 3},
+            split(context=4)
+            | {"model.hidden_size": 48, "model.num_attention_heads": 12, "model.num_key_value_heads": 3},
             4,
             "3 key heads are neither a multiple nor a divisor",
         ),

@@ -5,6 +5,7 @@
 #include <fmt/ranges.h>
 
 #include <cstdlib>
+#include <numeric>
 
 #include "models/models.hpp"
 #include "support/random.hpp"
@@ -39,11 +40,37 @@ struct Dice {
   }
 };
 
+inline void draw_experts(Dice& dice, Config& config) {
+  ModelConfig& model = config.model;
+  const auto set = [&](const char* key, const auto& value) { model.keys[key] = fmt::format("{}", value); };
+  const bool latent = model.type == "deepseek_v3";
+  set(latent ? "n_routed_experts" : "num_experts", 12);
+  set(model.type == "gemma4" ? "top_k_experts" : "num_experts_per_tok", dice.between(1, 3));
+  if (model.type != "mixtral" && model.type != "gpt_oss") set("moe_intermediate_size", 6 * dice.between(1, 2));
+  if (model.type == "gemma4") set("enable_moe_block", true);
+  if (model.type == "qwen3_5_moe") set("shared_expert_intermediate_size", 6);
+  if (latent) {
+    for (const char* key : {"num_key_value_heads", "head_dim"}) model.keys.erase(key);
+    for (const char* key : {"q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"})
+      set(key, dice.between(3, 7));
+    for (const char* key : {"qk_rope_head_dim", "n_group"}) set(key, 2);
+    set("topk_group", 1);
+    set("first_k_dense_replace", 0);
+  }
+  config.experts.balance_weight = dice.among({0.0, 0.5});
+}
+
+inline bool has_experts(const ModelConfig& model) {
+  return model.keys.contains("num_experts") || model.keys.contains("n_routed_experts");
+}
+
 inline void draw_model(Dice& dice, int blocks, Config& config) {
   ModelConfig& model = config.model;
   const auto set = [&](const char* key, const auto& value) { model.keys[key] = fmt::format("{}", value); };
   model.type = dice.among({"llama", "mistral", "qwen2", "qwen3", "gpt2", "qwen3_5", "gemma3", "gemma4", "gemma4",
                            "phi3", "smollm3", "granite", "olmo3", "ministral3"});
+  const bool routed = dice.one_in(3);
+  if (routed) model.type = dice.among({"qwen3_moe", "qwen3_5_moe", "mixtral", "gemma4", "gpt_oss", "deepseek_v3"});
   set("num_hidden_layers", blocks);
   set("hidden_size", 2 * dice.between(2, 12));
   set("num_attention_heads", 2);
@@ -55,7 +82,7 @@ inline void draw_model(Dice& dice, int blocks, Config& config) {
     set("head_dim", 2 * dice.between(1, 4));
     set("attention_dropout", dice.among({0.0, 0.1}));
   }
-  if (model.type == "qwen3_5") {
+  if (model.type.starts_with("qwen3_5")) {
     set("partial_rotary_factor", 1);
     set("linear_num_key_heads", dice.between(1, 2));
     for (const char* key : {"linear_num_value_heads", "full_attention_interval"}) set(key, 2);
@@ -71,8 +98,10 @@ inline void draw_model(Dice& dice, int blocks, Config& config) {
     set("global_head_dim", 8);
     set("attention_k_eq_v", dice.one_in(2));
   }
+  if (routed) draw_experts(dice, config);
   if (dice.one_in(5)) {
     config.lora = LoraConfig{dice.between(1, 3), 2, {"all-linear"}};
+    if (routed) config.lora->targets.emplace_back(dice.among({"experts.gate_up_proj", "experts.down_proj"}));
     return;
   }
   if (dice.one_in(5)) model.freeze.emplace_back(model.type == "gpt2" ? "*.ln_[12].*" : "*_layernorm.*");
@@ -90,8 +119,9 @@ inline void draw_parallel(Dice& dice, Config& config) {
   set("num_attention_heads", heads);
   set(model.type == "gpt2" ? "n_inner" : "intermediate_size", ranks.tensor * dice.between(1, 9));
   if (model.type == "gpt2") set("hidden_size", heads * dice.between(2, 4));
-  if (model.type != "gpt2") set("num_key_value_heads", dice.among({1, ranks.context, ranks.tensor, heads}));
-  if (model.type == "qwen3_5") {
+  if (model.keys.contains("num_key_value_heads"))
+    set("num_key_value_heads", dice.among({1, ranks.context, ranks.tensor, heads}));
+  if (model.type.starts_with("qwen3_5")) {
     set("linear_num_key_heads", ranks.size());
     set("linear_num_value_heads", heads);
   }
@@ -141,6 +171,10 @@ inline RandomJob random_job(std::uint64_t seed, Over axes = Over::data_and_pipel
   made.optimizer.momentum = dice.one_in(2) ? 0.9 : 0.0;
 
   if (axes == Over::all_axes) draw_parallel(dice, made);
+  if (has_experts(made.model) && made.compile != CompileMode::off) {
+    const int sharing = (made.zero.shard_size > 0 ? made.zero.shard_size : replicas) * made.parallel.context;
+    made.parallel.expert = std::gcd(sharing, dice.among({1, 2, 3, 12, 12}));
+  }
   made.batch.global_size = made.batch.micro_size * made.batch.accumulation_steps * replicas;
   if (adjust != nullptr) adjust(made);
 

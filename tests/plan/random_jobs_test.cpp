@@ -24,7 +24,8 @@ TEST_CASE("random jobs pass the verifier, and their predictions hold what the mo
     std::int64_t weights = 0;
     std::int64_t trained = 0;
     for (const Parameter& parameter : model.parameters) {
-      const std::int64_t with_padding = parameter.elements() * parameter.parts.front().cut.shares;
+      const std::int64_t with_padding =
+          parameter.elements() * parameter.parts.front().cut.shares * parameter.parts.front().slabs;
       weights += with_padding;
       trained += parameter.trainable ? with_padding : 0;
     }

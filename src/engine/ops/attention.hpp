@@ -26,12 +26,14 @@ inline at::Tensor visible_keys(const at::Tensor& positions, const AttentionShape
 }
 
 inline at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                            const at::Tensor& positions, const AttentionShape& shape, const Mask& mask) {
+                            const at::Tensor& positions, const AttentionShape& shape, const Mask& mask,
+                            const at::Tensor& sinks = {}) {
   const std::int64_t rows = query.size(0) / shape.sequence_length;
-  const bool drops = mask.probability > 0;
+  // LibTorch's fused attention would draw a mask of its own, and has no sinks.
+  const bool by_hand = mask.probability > 0 || sinks.defined();
   // [rows, heads, sequence, head_dim], with each key head repeated for the query heads that share it.
   const auto by_head = [&](const at::Tensor& x) {
-    const at::Tensor source = drops || x.is_cpu() ? widened(x) : x;
+    const at::Tensor source = by_hand || x.is_cpu() ? widened(x) : x;
     return source.reshape({rows, shape.sequence_length, -1, 1, shape.head_dim})
         .expand({-1, -1, -1, query.size(1) / x.size(1), -1})
         .flatten(2, 3)
@@ -39,10 +41,11 @@ inline at::Tensor attention(const at::Tensor& query, const at::Tensor& key, cons
   };
   const at::Tensor visible = visible_keys(positions, shape);
   at::Tensor attended;
-  if (drops) {
-    // LibTorch's fused attention would draw a mask of its own.
+  if (by_hand) {
     at::Tensor scores = by_head(query).matmul(by_head(key).transpose(2, 3)).mul(shape.scale);
-    scores = scores.masked_fill(visible.logical_not(), -std::numeric_limits<double>::infinity()).softmax(-1);
+    scores = scores.masked_fill(visible.logical_not(), -std::numeric_limits<double>::infinity());
+    scores = sinks.defined() ? scores.sub(scores.logsumexp(-1, true).logaddexp(widened(sinks).view({-1, 1, 1}))).exp()
+                             : scores.softmax(-1);
     attended = dropout(scores, mask).matmul(by_head(value));
   } else {
     attended =
@@ -56,8 +59,11 @@ inline at::Tensor attention(const at::Tensor& query, const at::Tensor& key, cons
 inline Tensors define(const op::Attention& op, const EagerNode& node) {
   const aten::AttentionShape shape{op.head_dim, node.options.sequence_length, op.window, op.scale};
   return {aten::attention(node[op.query], node[op.key], node[op.value], node.per_token(node.call.batch.positions),
-                          shape, node.draw(op.mask))};
+                          shape, node.draw(op.mask), node[op.sinks])};
 }
+
+/// The kernels keep the log-sum-exp head by head.
+inline Matrix by_head(const Matrix& sums) { return {sums.data, DType::f32, sums.columns, sums.rows, sums.rows}; }
 
 /// For the forward op and the backward, which have these names in common.
 AttentionArgs attention_args(const auto& op, const PlacedNode& node) {
@@ -66,7 +72,7 @@ AttentionArgs attention_args(const auto& op, const PlacedNode& node) {
           .query = node[op.query],
           .key = node[op.key],
           .value = node[op.value],
-          .log_sum_exp = {sums.data, DType::f32, sums.columns, sums.rows, sums.rows},
+          .log_sum_exp = by_head(sums),
           .head_dim = op.head_dim,
           .sequence_length = node.sequence_length(),
           .window = op.window < node.sequence_length() ? op.window : 0,
@@ -76,7 +82,16 @@ AttentionArgs attention_args(const auto& op, const PlacedNode& node) {
           .mask = node.draw(op.mask, node.model.options.ranks.column_share(node.call.row_rank) * sums.columns)};
 }
 
-inline void launch(const op::Attention& op, const PlacedNode& node) { node.kernels.run(attention_args(op, node)); }
+inline void launch(const op::Attention& op, const PlacedNode& node) {
+  const AttentionArgs args = attention_args(op, node);
+  node.kernels.run(args);
+  if (node[op.sinks]) node.kernels.run(SinksArgs{args.out, args.log_sum_exp, node[op.sinks]});
+}
+
+inline void launch(const op::SinksBackward& op, const PlacedNode& node) {
+  node.kernels.run(
+      SinksArgs{node[op.y], by_head(node[op.log_sum_exp]), node[op.sinks], node[op.y_gradient], node[op.terms]});
+}
 
 inline void launch(const op::AttentionBackward& op, const PlacedNode& node) {
   node.kernels.run(AttentionBackwardArgs{attention_args(op, node), node[op.y_gradient], node[op.query_gradient],
@@ -173,6 +188,20 @@ void check_attention(Trial& trial, int variant) {
       compare(trial, "out", out, attended, slack);
     }
   }
+}
+
+inline void check(For<SinksArgs> /*kernel*/, Trial& trial, int variant) {
+  const Operand sinks = trial.random(1, 3, trial.dtype(), 2);
+  const Operand out = trial.random(7, std::int64_t{3} * pick(variant, 64, 264, 11));
+  const Operand log_sum_exp = trial.random(3, out.rows, DType::f32, 2);
+  const Operand for_out = trial.random(out.rows, out.columns);
+  const Operand terms = trial.output(out.rows, 3, DType::f32);
+  const Tensor share = host(sinks).sub(host(log_sum_exp).t()).exp();
+  trial.kernels().run(SinksArgs{out, log_sum_exp, sinks, for_out, terms});
+  compare(trial, "terms", terms, host(out).mul(host(for_out)).unflatten(1, {3, -1}).sum(2).mul(share).neg());
+  trial.kernels().run(SinksArgs{out, log_sum_exp, sinks});
+  compare(trial, "out", out, host(out).unflatten(1, {3, -1}).div(share.add(1).unsqueeze(2)));
+  compare(trial, "log_sum_exp", log_sum_exp, host(log_sum_exp).add(share.t().log1p()));
 }
 
 inline void check(For<AttentionArgs> /*kernel*/, Trial& trial, int variant) { check_attention<false>(trial, variant); }

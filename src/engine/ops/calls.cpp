@@ -8,6 +8,10 @@ Tensor EagerNode::per_token(const std::int32_t* data) const {
   return aten::view_of(data, at::kInt, options.tokens(), device);
 }
 
+Tensor EagerNode::rounded(Out name, const Tensor& result) const {
+  return values[node[name]].kind == ValueInfo::Kind::activation ? result.to(aten::scalar_type(options.dtype)) : result;
+}
+
 aten::Mask EagerNode::draw(const Mask& mask) const {
   if (call.phase == Phase::evaluate || mask.probability == 0) return {};
   return {mask.probability, mask.site, aten::view_of(call.batch.row_keys, at::kLong, options.rows, device)};
@@ -22,7 +26,8 @@ Matrix PlacedNode::matrix_of(ValueId id) const {
     const bool is_weight = value.kind == ValueInfo::Kind::weight;
     void* const data = is_weight ? memory.weights : memory.gradient.data;
     expect(data != nullptr, "a call brings the weights and gradients that its profile lists");
-    return {data, is_weight ? model.options.dtype : memory.gradient.dtype, value.rows, value.columns, value.columns};
+    const DType dtype = model.profile.parameters[value.parameter].is_fp32 ? DType::f32 : model.options.dtype;
+    return {data, is_weight ? dtype : memory.gradient.dtype, value.rows, value.columns, value.columns};
   }
   const Place& place = unit.places[id];
   expect(call.regions[place.region] != nullptr, "a call brings the regions that its profile lists");

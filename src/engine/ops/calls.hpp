@@ -23,10 +23,13 @@ struct EagerNode : NodeView {
   const CompileOptions& options;
   DeviceAddress device;
   const Table<RotationId, Matrix>& rotary_tables;
+  std::vector<Tensor>& side_losses;  ///< Scaled already, they join the gradient.
   std::vector<Tensor> inputs;
 
   /// Undefined for an input that is left out.
   Tensor operator[](In name) const { return has(name) ? inputs[static_cast<std::size_t>(name)] : Tensor(); }
+  /// An fp32 result in the dtype that an output has.
+  [[nodiscard]] Tensor rounded(Out name, const Tensor& result) const;
   [[nodiscard]] Tensor per_token(const std::int32_t* data) const;
   [[nodiscard]] aten::Mask draw(const Mask& mask) const;
 };

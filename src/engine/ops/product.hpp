@@ -38,7 +38,10 @@ inline at::Tensor product(const at::Tensor& a, const at::Tensor& b, const at::Te
 
 inline Tensors define(const op::Product& op, const EagerNode& node) {
   const Tensor a = op.scale == 1 ? node[op.a] : node[op.a].mul(op.scale);
-  return {aten::product(a, op.transpose_b ? node[op.b].t() : node[op.b], node[op.bias])};
+  const Tensor b = op.transpose_b ? node[op.b].t() : node[op.b];
+  if (node.values[node.node[op.y]].kind == ValueInfo::Kind::activation) return {aten::product(a, b, node[op.bias])};
+  const Tensor wide = aten::WidenedProduct::apply(a, b);
+  return {node.has(op.bias) ? wide.add(node[op.bias]) : wide};
 }
 
 inline void launch(const op::Product& op, const PlacedNode& node) {

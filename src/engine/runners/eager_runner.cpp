@@ -76,6 +76,7 @@ class EagerRunner final : public UnitRunner {
   struct Trace {
     std::vector<at::Tensor> at_ports;
     at::Tensor loss;  ///< Of the head.
+    std::vector<at::Tensor> side_losses;
   };
 
   /// Points a parameter at the memory where it now is.
@@ -87,7 +88,8 @@ class EagerRunner final : public UnitRunner {
       leaf.tensor.storage().set_data_ptr_noswap({memory, leaf.tensor.device()});
       return;
     }
-    leaf.tensor = shaped_like(id, memory, model_.options.dtype).detach();
+    leaf.tensor =
+        shaped_like(id, memory, model_.profile.parameters[id].is_fp32 ? DType::f32 : model_.options.dtype).detach();
     if (!model_.profile.parameters[id].trainable) return;
     leaf.tensor.set_requires_grad(true);
     torch::autograd::impl::set_post_acc_grad_hooks(leaf.tensor, std::make_unique<Delivery>(leaf));
@@ -95,7 +97,8 @@ class EagerRunner final : public UnitRunner {
 
   [[nodiscard]] at::Tensor shaped_like(ParamId id, void* memory, DType dtype) const {
     const Parameter& parameter = model_.profile.parameters[id];
-    return aten::view_of(memory, aten::scalar_type(dtype), parameter.elements(), device_).view(parameter.shape);
+    return aten::view_of(memory, aten::scalar_type(dtype), parameter.elements() / parameter.slots, device_)
+        .view(parameter.shape);
   }
 
   [[nodiscard]] at::Tensor region(const UnitCall& call, std::size_t port, bool gradient) const {
@@ -120,7 +123,7 @@ class EagerRunner final : public UnitRunner {
       trace.at_ports[index] = tensors[port.value] =
           region(call, index, false).set_requires_grad(records && port.has_gradient);
     }
-    const at::Tensor last = run_nodes(graph, call, tensors);
+    const at::Tensor last = run_nodes(graph, call, tensors, trace.side_losses);
     for (std::size_t index = 0; index < graph.ports.size(); ++index) {
       if (graph.ports[index].outgoing) trace.at_ports[index] = tensors[graph.ports[index].value];
     }
@@ -131,7 +134,8 @@ class EagerRunner final : public UnitRunner {
   }
 
   /// Returns the last node's result. Each tensor is let go after its last reader, as a program's locals would be.
-  at::Tensor run_nodes(const Graph& graph, const UnitCall& call, Table<ValueId, at::Tensor>& tensors) const {
+  at::Tensor run_nodes(const Graph& graph, const UnitCall& call, Table<ValueId, at::Tensor>& tensors,
+                       std::vector<at::Tensor>& side_losses) const {
     std::map<ValueId, int> readers_left;
     for (const Node& node : graph.nodes) {
       for (const ValueId input : node.inputs) ++readers_left[input];
@@ -139,7 +143,7 @@ class EagerRunner final : public UnitRunner {
     for (const Port& port : graph.ports) readers_left[port.value] += port.outgoing ? 1 : 0;
     std::vector<at::Tensor> results;
     for (const Node& node : graph.nodes) {
-      EagerNode eager{{node, graph.values}, call, model_.options, device_, rotary_tables_.matrices};
+      EagerNode eager{{node, graph.values}, call, model_.options, device_, rotary_tables_.matrices, side_losses};
       for (const ValueId input : node.inputs) {
         eager.inputs.push_back(input ? tensors[input] : at::Tensor());
         if (input && --readers_left[input] == 0) tensors[input].reset();
@@ -170,6 +174,10 @@ class EagerRunner final : public UnitRunner {
       if (!graph.ports[port].outgoing || !graph.ports[port].has_gradient) continue;
       results.push_back(trace.at_ports[port]);
       seeds.push_back(region(call, port, true));
+    }
+    for (const at::Tensor& loss : trace.side_losses) {
+      results.push_back(loss);
+      seeds.push_back(loss.new_ones({}));
     }
     torch::autograd::backward(results, seeds);
     for (const ParamId id : expected) {

@@ -8,6 +8,7 @@
 #include "graph/ops/activate.hpp"
 #include "graph/ops/add.hpp"
 #include "graph/ops/attention.hpp"
+#include "graph/ops/balance.hpp"
 #include "graph/ops/bias.hpp"
 #include "graph/ops/column_sum.hpp"
 #include "graph/ops/convolution.hpp"
@@ -18,14 +19,16 @@
 #include "graph/ops/delta_rule.hpp"
 #include "graph/ops/dropout.hpp"
 #include "graph/ops/embedding.hpp"
+#include "graph/ops/experts.hpp"
 #include "graph/ops/multiply.hpp"
 #include "graph/ops/norm.hpp"
+#include "graph/ops/pick.hpp"
 #include "graph/ops/product.hpp"
 #include "graph/ops/redistribute.hpp"
 #include "graph/ops/rotary.hpp"
+#include "graph/ops/route.hpp"
 #include "graph/ops/scale.hpp"
 #include "graph/ops/split.hpp"
-#include "graph/ops/unzip.hpp"
 
 namespace zt {
 
@@ -36,12 +39,13 @@ struct Ops {
 };
 
 struct Op::Any {
-  using OfModels =
-      Ops<op::Activate, op::Add, op::Attention, op::Convolution, op::CrossEntropy, op::Decay, op::DeltaRule,
-          op::Dropout, op::Embedding, op::Multiply, op::Norm, op::Product, op::Rotary, op::Scale, op::Split, op::Unzip>;
+  using OfModels = Ops<op::Activate, op::Add, op::Attention, op::Balance, op::Convolution, op::Copy, op::CrossEntropy,
+                       op::Decay, op::DeltaRule, op::Dropout, op::Embedding, op::Experts, op::Multiply, op::Norm,
+                       op::Pick, op::Product, op::Rotary, op::Route, op::Scale, op::Split>;
   OfModels::With<op::ActivateBackward, op::AllGather, op::AllToAll, op::AttentionBackward, op::Bias, op::Collect,
-                 op::ColumnSum, op::ConvolutionBackward, op::Copy, op::Deal, op::DecayBackward, op::DeltaRuleBackward,
-                 op::EmbeddingBackward, op::Join, op::NormBackward, op::PartialSoftmax, op::ReduceScatter, op::Zip>
+                 op::ColumnSum, op::ConvolutionBackward, op::Deal, op::DecayBackward, op::DeltaRuleBackward,
+                 op::EmbeddingBackward, op::ExpertsBackward, op::Join, op::NormBackward, op::PartialSoftmax,
+                 op::ReduceScatter, op::RouteBackward, op::SinksBackward>
       kind;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include "graph/ops/column_sum.hpp"
 #include "graph/rules.hpp"
 
 namespace zt {
@@ -58,12 +59,28 @@ struct AttentionBackward : Attending {
   [[nodiscard]] Cost cost(const SizedNode& node) const { return cost_of(node, true); }
 };
 
+/// Each token's share of the gradient of attention's sinks.
+struct SinksBackward {
+  static constexpr In y{0}, log_sum_exp{1}, y_gradient{2}, sinks{3};
+  static constexpr Out terms{0};
+  static constexpr Traits traits{"sinks backward", Reach::sequence, Selective::recomputes, no_addend};
+
+  static bool fits(const NodeView& node) {
+    return node.all_have(node.columns(y), y_gradient) && node.all_have(node.columns(sinks), log_sum_exp, terms);
+  }
+  static Aliases aliases(const NodeView& /*node*/) { return {}; }
+  static Cost cost(const SizedNode& node) { return node.pass_over(y); }
+};
+
 struct Attention : Attending {
+  static constexpr In sinks{
+      3};  ///< Optional: for each head, a score that takes its share of the softmax and has no value.
   static constexpr Out y{0}, log_sum_exp{1};
   static constexpr Traits traits{"attention", Reach::sequence, Selective::keeps, no_addend};
 
   [[nodiscard]] bool fits(const NodeView& node) const {
-    return has_whole_heads(node) && node.all_have(node.columns(log_sum_exp) * head_dim, query, y);
+    return has_whole_heads(node) && node.all_have(node.columns(log_sum_exp) * head_dim, query, y) &&
+           node.all_have(node.columns(log_sum_exp), sinks);
   }
   static Aliases aliases(const NodeView& /*node*/) { return {}; }
   [[nodiscard]] Cost cost(const SizedNode& node) const { return cost_of(node, false); }
@@ -72,7 +89,7 @@ struct Attention : Attending {
     constexpr std::int64_t fp32_bytes = size_of(DType::f32);
     const std::int64_t elements = node.elements(query);
     const std::int64_t scores = node.options.tokens() * node.options.sequence_length;
-    if (mask.probability > 0) {
+    if (mask.probability > 0 || node.has(sinks)) {
       return {{}, (3 * elements * fp32_bytes) + (scores * node.columns(log_sum_exp) * ((2 * fp32_bytes) + 1))};
     }
     const bool widened = node.is_16_bit() && !node.options.gpu;
@@ -84,9 +101,20 @@ struct Attention : Attending {
     node.require({"key heads", node.columns(key) / head_dim, Divisibility::Rule::multiple_or_divisor_of_all});
     for (const In operand : {query, key, value}) node.take(operand, {.kind = Spread::heads, .head = head_dim});
     for (const Out result : {y, log_sum_exp}) node.give(result, {Spread::heads});
+    node.cut(sinks, 0, {Spread::heads});
   }
 
   void differentiate(const Backward& backward) const {
+    if (backward.if_needed(sinks)) {
+      const ValueId terms = backward.temporary(backward.shape(backward[log_sum_exp]));
+      backward.emit({SinksBackward{},
+                     {{SinksBackward::y, backward[y]},
+                      {SinksBackward::log_sum_exp, backward[log_sum_exp]},
+                      {SinksBackward::y_gradient, backward.gradient(y)},
+                      {SinksBackward::sinks, backward[sinks]},
+                      {SinksBackward::terms, terms}}});
+      backward.emit({ColumnSum{}, {{ColumnSum::x, terms}, {ColumnSum::sum, backward[sinks]}}});
+    }
     using Back = AttentionBackward;
     backward.emit({Back{*this},
                    {{query, backward[query]},
@@ -108,6 +136,7 @@ struct AttentionOptions {
   std::int64_t window = 0;  ///< 0 is no limit.
   float scale = 1;
   float dropout = 0;
+  ValueId sinks;
 };
 
 /// With fewer key heads than query heads it is grouped-query attention.
@@ -115,11 +144,12 @@ inline Value attention(Value query, Value key, Value value, const AttentionOptio
   using op::Attention;
   Builder& builder = *query.builder;
   const Attention attend{{options.head_dim, options.window, options.scale, builder.new_mask(options.dropout)}};
-  const ValueId sums = builder.graph().values.add({ValueInfo::Kind::statistic, query.columns / options.head_dim});
+  const ValueId sums = builder.statistic(query.columns / options.head_dim).id;
   return builder.add({attend,
                       {{Attention::query, query.id},
                        {Attention::key, key.id},
                        {Attention::value, value.id},
+                       {Attention::sinks, options.sinks},
                        {Attention::log_sum_exp, sums}}},
                      query.columns);
 }

@@ -39,8 +39,8 @@ struct CrossEntropy : Logits {
     const Logits cut{cap, node.columns(logits)};
     const ValueId x = node.node[logits];
     const int ranks = node.ranks().tensor;
-    const ValueId own = node.temporary(ValueInfo::Kind::statistic, 2, x);
-    const ValueId all = node.temporary(ValueInfo::Kind::statistic, std::int64_t{2} * ranks, x);
+    const ValueId own = node.temporary(ValueInfo::Kind::statistic, 2, ranks);
+    const ValueId all = node.temporary(ValueInfo::Kind::statistic, std::int64_t{2} * ranks, ranks);
     node.node = {PartialSoftmax{cut}, {{logits, x}, {PartialSoftmax::part, own}}};
     node.then({AllGather{{{Axis::tensor}, ranks}}, {{AllGather::x, own}, {AllGather::y, all}}});
     node.then({CrossEntropy{cut}, {{logits, x}, {parts, all}}});

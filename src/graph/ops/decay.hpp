@@ -60,9 +60,9 @@ inline Value log_decay(const Scope& module, Value x) {
   Builder& builder = *x.builder;
   const ValueId bias = builder.weight(module.path + ".dt_bias", {x.columns}, {.value = 1});
   const ValueId log_rate = builder.weight(module.path + ".A_log", {x.columns}, {Initializer::Kind::log_of_uniform, 16});
-  const ValueId y = builder.graph().values.add({ValueInfo::Kind::statistic, x.columns});
-  builder.add({Decay{}, {{Decay::x, x.id}, {Decay::log_rate, log_rate}, {Decay::bias, bias}, {Decay::y, y}}});
-  return {&builder, y, x.columns};
+  const Value y = builder.statistic(x.columns);
+  builder.add({Decay{}, {{Decay::x, x.id}, {Decay::log_rate, log_rate}, {Decay::bias, bias}, {Decay::y, y.id}}});
+  return y;
 }
 
 }  // namespace zt

@@ -57,10 +57,10 @@ struct Norm : Normalising {
 
 }  // namespace op
 
-inline Value norm(const Scope& module, Value x, const op::Normalising& kind) {
+inline Value norm(const Scope& module, Value x, const op::Normalising& kind, std::string_view weight_name = "weight") {
   using op::Norm;
   Builder& builder = *x.builder;
-  const ValueId weight = builder.weight(module.path + ".weight", {kind.width}, {.value = 1 - kind.offset});
+  const ValueId weight = builder.weight((module / weight_name).path, {kind.width}, {.value = 1 - kind.offset});
   const ValueId bias = kind.centered ? builder.weight(module.path + ".bias", {kind.width}, {}) : ValueId();
   return builder.add({Norm{kind}, {{Norm::x, x.id}, {Norm::weight, weight}, {Norm::bias, bias}}}, x.columns);
 }

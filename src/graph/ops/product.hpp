@@ -4,6 +4,7 @@
 #include <utility>
 #include "graph/ops/bias.hpp"
 #include "graph/ops/column_sum.hpp"
+#include "graph/ops/copy.hpp"
 #include "graph/rules.hpp"
 
 namespace zt {
@@ -61,7 +62,7 @@ struct Product {
     node.take(a, {Spread::columns});
     node.cut(b, transpose_b ? 1 : 0, {Spread::columns});
     if (!node.node[bias]) return node.give(y, {Spread::partial});
-    const ValueId terms = node.temporary(ValueInfo::Kind::activation, node.columns(y), node.node[a]);
+    const ValueId terms = node.temporary(ValueInfo::Kind::activation, node.columns(y), node.ranks().tensor);
     Node biased(Bias{}, {{Bias::x, terms}, {Bias::bias, node.node[bias]}, {Bias::y, node.node[y]}});
     node.node.bind({bias, {}});
     node.node.bind({y, terms});
@@ -71,7 +72,12 @@ struct Product {
   }
 
   void differentiate(const Backward& backward) const {
-    const ValueId dy = backward.gradient(y);
+    ValueId dy = backward.gradient(y);
+    if (ValueInfo narrow = backward.shape(dy); narrow.kind == ValueInfo::Kind::statistic) {
+      narrow.kind = ValueInfo::Kind::activation;
+      const ValueId wide = std::exchange(dy, backward.temporary(narrow));
+      backward.emit(Copy::of(wide, dy));
+    }
     // The weight's gradient comes first, because it is often the last reader of a.
     if (const ValueId weight = backward.if_needed(b)) {
       const auto [left, right] = transpose_b ? std::pair(dy, backward[a]) : std::pair(backward[a], dy);
@@ -93,6 +99,7 @@ struct LinearOptions {
   float deviation = 0;      ///< 0 takes the builder's.
   CutBy cut = CutBy::nothing;
   std::vector<std::int64_t> sections;  ///< Of an output that will be split.
+  bool fp32_result = false;
 };
 
 inline Value linear(const Scope& module, Value x, std::int64_t columns, const LinearOptions& options = {}) {
@@ -103,9 +110,10 @@ inline Value linear(const Scope& module, Value x, std::int64_t columns, const Li
   if (options.transposed) std::swap(shape[0], shape[1]);
   const ValueId weight = builder.weight(module.path + ".weight", std::move(shape), start);
   const ValueId bias = options.bias ? builder.weight(module.path + ".bias", {columns}, {}) : ValueId();
-  return builder.add({Product{.transpose_b = !options.transposed, .cut = options.cut, .sections = options.sections},
-                      {{Product::a, x.id}, {Product::b, weight}, {Product::bias, bias}}},
-                     columns);
+  const Value y = options.fp32_result ? builder.statistic(columns) : builder.activation(columns);
+  builder.add({Product{.transpose_b = !options.transposed, .cut = options.cut, .sections = options.sections},
+               {{Product::a, x.id}, {Product::b, weight}, {Product::bias, bias}, {Product::y, y.id}}});
+  return y;
 }
 
 }  // namespace zt

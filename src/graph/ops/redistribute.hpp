@@ -19,7 +19,7 @@ struct Redistributing {
 
  protected:
   static void apply_to_gradient(const Op& adjoint, const Backward& backward) {
-    backward.emit({adjoint, {{x, backward.gradient(y)}, {y, backward[x]}}});
+    if (backward.gradient_if_any(y)) backward.emit({adjoint, {{x, backward.gradient(y)}, {y, backward[x]}}});
   }
 };
 

@@ -102,6 +102,34 @@ __device__ __forceinline__ T reduce_block(T value, Op op, T neutral = {}) {
   return reduce_lanes(lane * warp_threads < static_cast<int>(blockDim.x) ? of_warp[lane] : neutral, warp_threads, op);
 }
 
+/// The threads of a warp, as they share out one row.
+struct Warp {
+  static constexpr int size = warp_threads;
+  int lane = thread_in_block() % warp_threads;
+
+  [[nodiscard]] __device__ __forceinline__ float sum(float value) const { return reduce_lanes(value, size, Sum{}); }
+  [[nodiscard]] __device__ __forceinline__ float largest(float value) const { return reduce_lanes(value, size, Max{}); }
+  __device__ __forceinline__ void meet() const { __syncwarp(); }
+  /// Calls body(place) for this lane's packs of some columns.
+  template <class Body>
+  __device__ __forceinline__ void for_packs(std::int64_t row, Range columns, Body body) const {
+    for (std::int64_t column = columns.begin + (lane * pack_size); column < columns.end; column += size * pack_size)
+      body(place_at(row, column, columns.end));
+  }
+};
+
+template <class Body>
+ZT_KERNEL warp_kernel(std::int64_t rows, const __grid_constant__ Body body) {
+  const std::int64_t row = thread_in_grid() / warp_threads;
+  if (row < rows) body(Warp{}, row);
+}
+
+/// Calls body(warp, row) for each row, each in a warp of its own.
+template <class Body>
+void for_each_row(const Queue& queue, std::int64_t rows, const Body& body) {
+  launch(queue, {ceil_div(rows, block_warps)}, warp_kernel<Body>, rows, body);
+}
+
 template <class Body>
 ZT_KERNEL pack_kernel(std::int64_t rows, std::int64_t columns, const __grid_constant__ Body body) {
   const std::int64_t packs_in_row = ceil_div(columns, pack_size);

@@ -8,6 +8,7 @@
 #include "kernels/ops/add.hpp"
 #include "kernels/ops/add_squares.hpp"
 #include "kernels/ops/attention.hpp"
+#include "kernels/ops/balance.hpp"
 #include "kernels/ops/column_sum.hpp"
 #include "kernels/ops/convolution.hpp"
 #include "kernels/ops/cross_entropy.hpp"
@@ -15,10 +16,14 @@
 #include "kernels/ops/delta_rule.hpp"
 #include "kernels/ops/dropout.hpp"
 #include "kernels/ops/embedding.hpp"
+#include "kernels/ops/experts.hpp"
+#include "kernels/ops/grouped_product.hpp"
 #include "kernels/ops/norm.hpp"
+#include "kernels/ops/pick.hpp"
 #include "kernels/ops/product.hpp"
 #include "kernels/ops/rotary.hpp"
-#include "kernels/ops/unzip.hpp"
+#include "kernels/ops/route.hpp"
+#include "kernels/ops/sinks.hpp"
 #include "kernels/ops/update.hpp"
 #include "kernels/ops/zero.hpp"
 
@@ -29,8 +34,9 @@ namespace zt {
 using KernelCall =
     std::variant<MatmulArgs, CombineArgs, ColumnSumArgs, EmbeddingArgs, EmbeddingBackwardArgs, NormArgs,
                  NormBackwardArgs, RotaryArgs, ActivationArgs, ActivationBackwardArgs, DropoutArgs, AttentionArgs,
-                 AttentionBackwardArgs, UnzipArgs, ConvolutionArgs, ConvolutionBackwardArgs, DecayArgs, DeltaRuleArgs,
-                 DeltaRuleBackwardArgs, CrossEntropyArgs, PartialSoftmaxArgs, PartialCrossEntropyArgs, AddSquaresArgs,
-                 AdamwArgs, SgdArgs, ZeroArgs>;
+                 AttentionBackwardArgs, SinksArgs, PickArgs, RouteArgs, RouteBackwardArgs, BalanceArgs, AssignArgs,
+                 MoveRowsArgs, ExpertGateArgs, GroupedProductArgs, ConvolutionArgs, ConvolutionBackwardArgs, DecayArgs,
+                 DeltaRuleArgs, DeltaRuleBackwardArgs, CrossEntropyArgs, PartialSoftmaxArgs, PartialCrossEntropyArgs,
+                 AddSquaresArgs, AdamwArgs, SgdArgs, ZeroArgs>;
 
 }  // namespace zt

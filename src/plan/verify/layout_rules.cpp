@@ -34,7 +34,7 @@ void check_group(const Site& site, const Plan& plan, const Layout& layout, Group
 
 void check_sharding(const Site& site, const Mesh& mesh, const StagePlan& stage, const Group& group) {
   const auto& [state, gradients, weights, windows] = group.sharding;
-  site.require(!(state - (mesh.spanned(stage_axes) - windows)) && (!gradients || gradients == state) &&
+  site.require(!(state - (mesh.spanned(stage_axes_for(windows)) - windows)) && (!gradients || gradients == state) &&
                    (!weights || weights == state),
                Rule::layout, "weights, gradients and state are not cut along the same data-parallel axes");
   const auto holds = [&](BufferId id, bool cut) {
@@ -83,15 +83,16 @@ void check_shards(const Site& site, const Mesh& mesh, const StagePlan& stage) {
 }
 
 void check_windows(const Site& site, const Mesh& mesh, const Parameter& parameter) {
-  const std::vector<int> ranks = mesh.members(parameter.cut_by, 0);
+  const std::vector<int> ranks = mesh.members(parameter.cut_by & row_axes, 0);
   for (const NamedTensor& tensor : parameter.parts) {
     std::vector<Window> windows;
     for (const int rank : ranks) {
       const Window& window = windows.emplace_back(tensor.window(mesh.window_of(parameter.cut_by, rank)));
-      site.require(window.count_before(tensor.whole_elements()) <= tensor.elements.size(), Rule::layout,
+      site.require(window.count_before(tensor.whole_elements()) <= tensor.elements.size() * tensor.slabs, Rule::layout,
                    "a window does not fit its place");
     }
-    site.require(tile(windows, tensor.whole_elements()), Rule::layout, "a tensor's windows leave a gap or overlap");
+    site.require(tile(windows, tensor.whole_elements()) && tensor.slabs == mesh.size(parameter.cut_by - row_axes),
+                 Rule::layout, "a tensor's windows leave a gap or overlap");
   }
 }
 
@@ -106,7 +107,7 @@ void check_counting(const Site& site, const Mesh& mesh, const Layout& layout) {
     for (std::int64_t& bound : bounds) bound -= whole.begin;
     if (!seen.emplace(group.sharding, group.shared, std::move(bounds)).second) continue;
     std::vector<Range> parts;
-    for (const int rank : mesh.members(stage_axes - group.sharding.windows, site.rank)) {
+    for (const int rank : mesh.members(stage_axes_for(group.sharding.windows) - group.sharding.windows, site.rank)) {
       if (const Range part = layout.counted(id, mesh, rank); !part.empty()) parts.push_back(part);
     }
     std::ranges::sort(parts, {}, &Range::begin);
@@ -175,7 +176,8 @@ void check_layouts(const Plan& plan, const ModelProfile& model) {
                      "a unit's parameter has no place on the unit's stage");
       }
     }
-    for (const int rank : plan.mesh.members(cutting, site.rank))
+    for (const int rank :
+         plan.mesh.members(cutting.has(Axis::expert_shard) ? Axes{Axis::shard, Axis::context} : cutting, site.rank))
       check_shards({.model = &model, .rank = rank}, plan.mesh, stage);
     check_counting(site, plan.mesh, stage.layout);
   }

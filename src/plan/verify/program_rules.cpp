@@ -319,9 +319,10 @@ class Interpreter {
   /// The rank's own gradient of a bucket must hold every term of this stage, from every rank that has such terms.
   void require_complete_gradient(BucketId bucket) {
     const Gradient& gradient = read_gradient(bucket, own_gradient(bucket));
-    const Axes users = plan_.mesh.spanned(stage_axes) | (group_of(bucket).shared ? Axes{Axis::ends} : Axes{});
+    const Axes ends = group_of(bucket).shared ? Axes{Axis::ends} : Axes{};
     for (const ParamId parameter : members_[bucket]) {
-      const Axes with_terms = users - model_.parameters[parameter].cut_by;
+      const Axes cut_by = model_.parameters[parameter].cut_by;
+      const Axes with_terms = (plan_.mesh.spanned(stage_axes_for(cut_by)) | ends) - cut_by;
       const std::vector<Term> expected = expected_terms(parameter);
       const std::vector<Term>& held = gradient.terms.at(parameter);
       if (expected.empty() || !std::ranges::is_permutation(held, expected)) {

@@ -84,6 +84,7 @@ std::vector<Variant> variants_of(const Config& config) {
   std::vector<Variant> variants;
   for (int stages = 1; stages <= std::min(world_size, most_pipeline_stages); ++stages) {
     if (world_size % stages != 0 || config.batch.global_size % (world_size / stages) != 0) continue;
+    if (world_size / stages * config.parallel.context % config.parallel.expert != 0) continue;
     add_variants(config, stages, config.pipeline.schedule, variants);
     if (config.pipeline.schedule != Schedule::one_f_one_b)
       add_variants(config, stages, Schedule::one_f_one_b, variants);

@@ -242,6 +242,7 @@ std::string dry_run_json(const DryRunFacts& facts) {
   json.put("pipeline_stages", Datum::of_integer(mesh.stages()));
   json.put("context_parallel", Datum::of_integer(mesh.size({Axis::context})));
   json.put("tensor_parallel", Datum::of_integer(mesh.size({Axis::tensor})));
+  json.put("expert_parallel", Datum::of_integer(mesh.expert_ranks));
   json.put("device", Datum::of_text(facts.cuda ? "cuda" : "cpu"));
   json.put("parameters", Datum::of_integer(facts.parameters));
   json.put("trainable_parameters", Datum::of_integer(facts.trainable_parameters));

@@ -64,6 +64,8 @@ void MetricsFile::add(const StepRecord& record) {
   if (record.skipped) line += R"(, "skipped": true)";
   if (record.loss_scale) line += R"(, "loss_scale": )" + json_number(*record.loss_scale);
   if (record.mfu) line += R"(, "mfu": )" + json_number(*record.mfu);
+  if (record.balance_loss) line += R"(, "balance_loss": )" + json_number(*record.balance_loss);
+  if (record.busiest_expert) line += R"(, "busiest_expert": )" + json_number(*record.busiest_expert);
   if (record.allocations) line += fmt::format(R"(, "allocations": {})", *record.allocations);
   file_.append(line + "}\n");
   if (std::isfinite(record.loss)) history_.losses.push_back(static_cast<float>(record.loss));

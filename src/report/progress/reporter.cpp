@@ -48,7 +48,9 @@ std::vector<Scalar> scalars_of(const StepRecord& record) {
           {"peak_tensor_bytes", static_cast<double>(record.peak_tensor_bytes)},
           {"peak_rss_bytes", static_cast<double>(record.peak_rss_bytes)},
           {"loss_scale", record.loss_scale.value_or(absent)},
-          {"mfu", record.mfu.value_or(absent)}};
+          {"mfu", record.mfu.value_or(absent)},
+          {"balance_loss", record.balance_loss.value_or(absent)},
+          {"busiest_expert", record.busiest_expert.value_or(absent)}};
 }
 
 }  // namespace

@@ -26,6 +26,7 @@ struct StepRecord {
   std::optional<double> loss_scale;
   std::optional<double> mfu;  ///< A share of 1.
   std::optional<std::int64_t> allocations;
+  std::optional<double> balance_loss, busiest_expert;  ///< Of a model with routed experts.
 };
 
 struct ReporterOptions {

@@ -19,6 +19,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static
+#define __align__(bytes) __attribute__((aligned(bytes)))
 #define __expf expf
 #define rsqrtf(x) (1.0F / sqrtf(x))
 
@@ -71,6 +72,8 @@ inline void __stwb(uint4* into, const uint4& words) {
 }
 
 inline void __syncthreads() { emulator::meet_block(); }
+inline void __syncwarp() { emulator::meet_warp(0xffffffffU, 0); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
 template <class T>

@@ -279,6 +279,12 @@ void multiply_in_place(MatmulArgs args, float* scratch) {
   if (has_depth) Product(args, scratch).run();
 }
 
+void multiply_alone(Workers& workers, int part, const MatmulArgs& args) {
+  if (rounds_once_in_place(args)) return multiply_in_place(args, workers.scratch(part, Product::scratch_floats));
+  multiply_through_floats(
+      args, workers.scratch(part, Product::scratch_floats + wide_output_floats + (16 * wide_output_rows)));
+}
+
 template <>
 void run(Workers& workers, const MatmulArgs& args) {
   const Index tiles = ceil_div(args.out.rows, tile_rows) * ceil_div(args.out.columns, tile_columns);
@@ -288,13 +294,7 @@ void run(Workers& workers, const MatmulArgs& args) {
     const Range rows = share_of(args.out.rows, part % row_parts, row_parts, tile_row_unit);
     const Range columns = share_of(args.out.columns, part / row_parts, parts / row_parts, tile_columns);
     if (rows.empty() || columns.empty()) return;
-    const MatmulArgs own = part_of(args, rows, columns);
-    if (rounds_once_in_place(own)) {
-      multiply_in_place(own, workers.scratch(part, Product::scratch_floats));
-    } else {
-      const Index needed = Product::scratch_floats + wide_output_floats + (16 * wide_output_rows);
-      multiply_through_floats(own, workers.scratch(part, needed));
-    }
+    multiply_alone(workers, part, part_of(args, rows, columns));
   });
 }
 

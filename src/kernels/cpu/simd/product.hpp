@@ -10,6 +10,8 @@ namespace zt::ZT_SIMD {
 Index product_scratch_floats();
 /// A product on this thread. An output that is not fp32 is rounded after each pass in depth.
 void multiply_in_place(MatmulArgs args, float* scratch);
+/// The same in a part's own scratch, rounding once.
+void multiply_alone(Workers& workers, int part, const MatmulArgs& args);
 
 }  // namespace zt::ZT_SIMD
 HWY_AFTER_NAMESPACE();

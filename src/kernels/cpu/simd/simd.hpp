@@ -133,6 +133,16 @@ void for_rows(Workers& workers, const Matrix& shape, const Work& work) {
   });
 }
 
+/// For code that a GPU's warp runs too.
+struct OneLane {
+  static constexpr int size = 1;
+  static constexpr int lane = 0;
+
+  static float sum(float value) { return value; }
+  static float largest(float value) { return value; }
+  static void meet() {}
+};
+
 /// e^x for x up to 88, to 2e-7 relative. It is 0 where the result would be subnormal, and a NaN stays one.
 HWY_INLINE Vec exponential(Vec x) {
   // Beside 1.5 * 2^23 a float's last place is 1, so this rounds, and leaves the biased exponent in the low bits.
