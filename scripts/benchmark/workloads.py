@@ -41,7 +41,8 @@ class Workload:
 
 
 DELTA_NET = {"head_dim": 128, "linear_num_key_heads": 4, "linear_num_value_heads": 4}
-EXPERTS = {"head_dim": 64, "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 384}
+# Qwen3-30B-A3B's experts, at an eighth of its widths.
+EXPERTS = {"head_dim": 64, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 96}
 WORKLOADS = {
     "small": Workload(256, 768, 4, 4, 2, 8192, sequence=256, micro=2, accumulation=4, timed_steps=5),
     "135m": Workload(576, 1536, 30, 9, 3, 49152, sequence=256, micro=1, accumulation=2),

@@ -22,8 +22,12 @@ void run(Workers& workers, const GroupedProductArgs& args) {
     for (int expert = 0; expert < all.experts; ++expert) {
       const Range rows = all.rows_of(expert);
       if (is_shared(rows)) continue;
-      if (has_work(rows) && (before + (rows.size() / 2)) * parts / left == part)
-        multiply_alone(workers, part, args.of(expert, rows));
+      if (has_work(rows) && (before + (rows.size() / 2)) * parts / left == part) {
+        int following = std::min(expert + 1, all.experts - 1);
+        while (following + 1 < all.experts && all.rows_of(following).empty()) ++following;
+        const MatmulArgs next = args.of(following, rows);
+        multiply_alone(workers, part, args.of(expert, rows), args.transpose_a ? next.out : next.b);
+      }
       before += rows.size() + 1;
     }
   });

@@ -58,7 +58,9 @@ struct TileJob {
   const float* right = nullptr;
   Index steps = 0;
   Row out;
+  Index rows = 0;
   Index stride = 0;
+  std::ptrdiff_t output_ahead = 0;  ///< The tile fetches what lies so many bytes past its own output.
   float alpha = 1;
   bool accumulate = false;
   Lookahead ahead;
@@ -85,7 +87,7 @@ struct PanelProduct {
       Index rounds = job.steps / steps_at_once;
       const Index stride_bytes = job.stride * size_of(job.out.dtype);
       const Index row_bytes = Vectors * lanes * size_of(job.out.dtype);
-      const auto* out = static_cast<const std::byte*>(job.out.data);
+      const auto* out = static_cast<const std::byte*>(job.out.data) + job.output_ahead;
       for (Index row = std::min(Rows, rounds); row > 0; --row, --rounds, out += stride_bytes) {
         fetch_ahead(out);
         if constexpr (Vectors * lanes > 16) fetch_ahead(out + (row_bytes / 2));
@@ -93,14 +95,18 @@ struct PanelProduct {
         take_round();
       }
       Lookahead ahead = job.ahead;
-      const Index fetches = std::min({job.lines_to_fetch, ahead.lines_left, rounds});
+      Index fetches = std::min({job.lines_to_fetch, ahead.lines_left, 3 * rounds});
       ahead.lines_left -= fetches;
-      for (Index fetch = 0; fetch < fetches; ++fetch) {
+      for (; fetches > rounds && fetches >= 3; fetches -= 3, --rounds) {
+        for (int line = 0; line < 3; ++line) ahead.fetch_next();
+        take_round();
+      }
+      for (; fetches > 0 && rounds > 0; --fetches, --rounds) {
         ahead.fetch_next();
         take_round();
       }
       job.ahead = ahead;
-      for (rounds -= fetches; rounds > 0; --rounds) take_round();
+      for (; rounds > 0; --rounds) take_round();
       for (Index step = job.steps % steps_at_once; step > 0; --step, left += tile_rows, right += tile_columns) {
         tile.add_product(left, right);
       }
@@ -114,7 +120,9 @@ struct PanelProduct {
       const Index stride = job.stride;
       const Vec alpha = all(job.alpha);
       const bool accumulate = job.accumulate;
+      const Index rows = job.rows;
       tile.each([&](Index row, Index column, Vec sum) {
+        if (row > Rows - tile_row_unit && row >= rows) return;
         const Span at{(row * stride) + column};
         out.set(at, accumulate ? hn::MulAdd(sum, alpha, out[at]) : sum * alpha);
       });
@@ -124,11 +132,12 @@ struct PanelProduct {
 
 template <bool Pairs>
 void multiply_tile(TileJob& job, const Matrix& out) {
-  const bool whole = out.rows % tile_row_unit == 0 && out.columns % lanes == 0;
+  const bool whole = out.columns % lanes == 0;
   HWY_ALIGN float edge[tile_rows * tile_columns];
   const Matrix padded{edge, DType::f32, out.rows, out.columns, tile_columns};
   if (!whole && job.accumulate) copy(out, padded);
   job.out = whole ? Row{out.data, out.dtype} : Row{edge};
+  job.rows = out.rows;
   job.stride = whole ? out.stride : tile_columns;
   run_tile<PanelProduct<Pairs>::template Kernel>(out.rows, out.columns, job);
   if (!whole) copy(padded, out);
@@ -155,8 +164,9 @@ class Product {
  public:
   static constexpr Index scratch_floats = block_floats + (8 * tile_columns * most_steps);
 
-  Product(const MatmulArgs& args, float* scratch)
+  Product(const MatmulArgs& args, float* scratch, const Matrix& next)
       : args_(args),
+        next_(next),
         rows_stay_(args.out.rows <= args.out.columns),
         resident_{args.a, !args.transpose_a, tile_rows, takes_pairs(args)},
         streamed_{args.b, args.transpose_b, tile_columns, takes_pairs(args)},
@@ -185,12 +195,17 @@ class Product {
     TileJob job{.steps = resident_.steps(depth.size()),
                 .alpha = args_.alpha,
                 .accumulate = args_.accumulate || depth.begin > 0};
+    if (next_ && args_.transpose_a)
+      job.output_ahead = static_cast<std::byte*>(next_.data) - static_cast<std::byte*>(args_.out.data);
+    const bool fetches_next = next_ && !args_.transpose_a;
+    if (fetches_next && block_lines.begin == 0 && depth.begin == 0) job.ahead = Lookahead(next_);
     for (Index line = 0; line < all_lines.end; line += width) {
       const Range lines = overlap(all_lines, {line, line + width});
       const Range next = overlap(all_lines, {line + width, line + (2 * width)});
       pack(streamed_, lines, depth, panel_);
-      job.ahead = next.empty() ? Lookahead() : Lookahead(streamed_.block(next, depth));
-      job.lines_to_fetch = ceil_div(job.ahead.lines_left, ceil_div(block_lines.size(), resident_.panel_lines));
+      if (!fetches_next) job.ahead = next.empty() ? Lookahead() : Lookahead(streamed_.block(next, depth));
+      const Index panels = fetches_next ? ceil_div(all_lines.end - line, width) : 1;
+      job.lines_to_fetch = ceil_div(job.ahead.lines_left, panels * ceil_div(block_lines.size(), resident_.panel_lines));
       multiply_panel(job, block_lines, lines, resident_.panel_words(depth.size()));
     }
   }
@@ -209,6 +224,7 @@ class Product {
   }
 
   MatmulArgs args_;
+  Matrix next_;
   bool rows_stay_;  ///< Whether `a` is the resident operand.
   Operand resident_;
   Operand streamed_;
@@ -265,7 +281,7 @@ int row_parts_for(const Matrix& out, int parts) {
 
 Index product_scratch_floats() { return Product::scratch_floats; }
 
-void multiply_in_place(MatmulArgs args, float* scratch) {
+void multiply_in_place(MatmulArgs args, float* scratch, const Matrix& next) {
   const bool has_depth = args.a.rows > 0 && args.a.columns > 0;
   if (args.bias || !has_depth) {
     const Row bias = row_of(args.bias, 0);
@@ -276,11 +292,12 @@ void multiply_in_place(MatmulArgs args, float* scratch) {
     }
     args.accumulate = true;
   }
-  if (has_depth) Product(args, scratch).run();
+  const bool next_fits = next.rows * next.columns <= block_floats / 2;
+  if (has_depth) Product(args, scratch, next_fits ? next : Matrix{}).run();
 }
 
-void multiply_alone(Workers& workers, int part, const MatmulArgs& args) {
-  if (rounds_once_in_place(args)) return multiply_in_place(args, workers.scratch(part, Product::scratch_floats));
+void multiply_alone(Workers& workers, int part, const MatmulArgs& args, const Matrix& next) {
+  if (rounds_once_in_place(args)) return multiply_in_place(args, workers.scratch(part, Product::scratch_floats), next);
   multiply_through_floats(
       args, workers.scratch(part, Product::scratch_floats + wide_output_floats + (16 * wide_output_rows)));
 }
