@@ -137,8 +137,8 @@ std::optional<Model> build(Settings& settings) {
     return decoder.add_mlp(scope, x, layer);
   };
   // The layers that predict further tokens follow the last.
-  const std::int64_t further =
-      settings.is_inline("num_hidden_layers") ? 0 : settings.size("num_nextn_predict_layers", 0, 0, 64);
+  if (settings.is_inline("num_hidden_layers")) settings.record("num_nextn_predict_layers", "0");
+  const std::int64_t further = settings.size("num_nextn_predict_layers", 0, 0, 64);
   std::optional<Model> model = build_decoder(settings, decoder, {block});
   for (std::int64_t layer = depth; model && layer < depth + further; ++layer)
     model->files.carried.push_back(fmt::format("model.layers.{}.*", layer));

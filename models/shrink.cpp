@@ -23,6 +23,8 @@ void shrink_model(const Model& model, std::int64_t longest_window, RowRanks rank
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", "hidden_size", "num_attention_heads"}) {
     config.keys.erase(key);
   }
+  // Its embedding would start at zero, from which Gemma's norms make gradients that overflow.
+  set("pad_token_id", nullptr);
   set("vocab_size", 512 + (model.vocab_size % 8));
   // Large enough for attention to matter, so that every tensor gets a gradient well above the rounding.
   set("initializer_range", 0.05);
@@ -32,6 +34,9 @@ void shrink_model(const Model& model, std::int64_t longest_window, RowRanks rank
     set("n_inner", width);
     return;
   }
+  // From a random start, Gemma 4's unscaled attention and DeltaNet's norm would magnify rounding errors without bound.
+  if (real.contains("global_head_dim")) set("rms_norm_eps", 1);
+  if (real.contains("linear_num_key_heads")) set("rms_norm_eps", 0.01);
   set("hidden_size", 64);
   set("intermediate_size", width);
   set("head_dim", size("head_dim"));
@@ -48,8 +53,9 @@ void shrink_model(const Model& model, std::int64_t longest_window, RowRanks rank
   set("linear_num_key_heads",
       real.value("linear_num_key_heads", 0) < real.value("linear_num_value_heads", 0) ? least : 2 * least);
   set("linear_num_value_heads", 2 * least);
-  // Every token takes every expert, since rounding could otherwise change a choice.
-  const int experts = std::max(2, ranks.expert);
+  // Every token takes every expert, since rounding could otherwise change a choice. With fewer, the gradient of a
+  // router's bias can happen to cancel.
+  const std::int64_t experts = round_up(8, ranks.expert);
   const auto resize = [&](std::initializer_list<const char*> keys, std::int64_t value) {
     for (const char* key : keys) {
       if (real.contains(key) && !real[key].is_null()) set(key, value);

@@ -40,7 +40,7 @@ FitSearch fit_device(const Job& job, std::int64_t device_bytes) {
                                 const FitSearch& search) {
   throw InputError("{}: the job does not fit: a rank needs {}{}, and its device has {}; {}", job.config.file,
                    format_bytes(peak_bytes), job.cuda() ? " with the GPU's overhead" : "", format_bytes(device_bytes),
-                   fit_advice(job.config, search));
+                   fit_advice(job.config, job.model.routed_layers > 0, search));
 }
 
 /// Whether a variant of the job fits, if it is known what it has to fit.
@@ -241,7 +241,8 @@ void check_fits_free_memory(const Job& job, int rank, std::int64_t free_bytes) {
   throw InputError(
       "{}: the job does not fit: rank {} needs {}, and its GPU has only {} free; see in nvidia-smi whether another "
       "process uses it. Otherwise, {}",
-      job.config.file, rank, format_bytes(bytes), format_bytes(free_bytes), fit_advice(job.config, search));
+      job.config.file, rank, format_bytes(bytes), format_bytes(free_bytes),
+      fit_advice(job.config, job.model.routed_layers > 0, search));
 }
 
 void check_fits_this_machine(const Job& job, int local_ranks, std::optional<std::int64_t> device_bytes) {
@@ -263,7 +264,7 @@ void check_fits_this_machine(const Job& job, int local_ranks, std::optional<std:
   });
   throw InputError("{}: the job does not fit: it needs {} of memory on this machine, which {} {}; {}", job.config.file,
                    format_bytes(bytes), machine->limited_by_cgroup ? "limits its cgroup to" : "has",
-                   format_bytes(machine->limit_bytes), fit_advice(job.config, search));
+                   format_bytes(machine->limit_bytes), fit_advice(job.config, job.model.routed_layers > 0, search));
 }
 
 }  // namespace zt

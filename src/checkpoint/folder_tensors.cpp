@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "checkpoint/manifest.hpp"
 
@@ -86,9 +87,13 @@ void join_scales(FolderTensors& tensors, std::array<std::int64_t, 2> fp8_block) 
     if (!tensors.contains(name) || !is_bytes(tensors.at(name), "F8_E4M3", 2)) continue;
     const Shape shape = tensors.at(name).tensor.shape;
     const StoredTensor& scales = tensors.at(name + "_scale_inv").tensor;
-    if (floating_dtype(scales.dtype) &&
-        scales.shape == Shape{ceil_div(shape[0], fp8_block[0]), ceil_div(shape[1], fp8_block[1])})
-      join(tensors, {name, name + "_scale_inv"}, name, shape, Form::fp8, fp8_block);
+    if (!floating_dtype(scales.dtype) ||
+        scales.shape != Shape{ceil_div(shape[0], fp8_block[0]), ceil_div(shape[1], fp8_block[1])}) {
+      throw InputError(
+          "{}: {:.200} does not hold a float for each block of {} x {}; check weight_block_size in config.json",
+          tensors.at(name).file.path.string(), scales.name, fp8_block[0], fp8_block[1]);
+    }
+    join(tensors, {name, name + "_scale_inv"}, name, shape, Form::fp8, fp8_block);
   }
   for (const std::string& name : stems_of(tensors, "_scales")) {
     const auto values = tensors.find(name + "_blocks");
@@ -106,22 +111,37 @@ bool stack_slices(FolderTensors& tensors, const Slices& slices,
                   const std::function<bool(const std::string&)>& is_apart) {
   bool any = false;
   for (const auto& [last_name, parts] : slices) {
-    for (const std::string& module : stems_of(tensors, name_of_slice("", 0, parts.front()))) {
+    // Either of two experts shows that a module has them apart.
+    std::set<std::string> modules;
+    for (const std::int64_t expert : {0, 1}) {
+      for (const std::string& module : stems_of(tensors, name_of_slice("", expert, parts.front())))
+        modules.insert(module);
+    }
+    for (const std::string& module : modules) {
       const std::string name = fmt::format("{}.{}", module, last_name);
-      const StoredTensor first = tensors.at(name_of_slice(name, 0, parts.front())).tensor;
-      if (is_apart(first.name) || first.shape.size() != 2) continue;
+      const FolderTensor& known = tensors.lower_bound(module + ".0.")->second;
+      if (is_apart(name_of_slice(name, 0, parts.front()))) continue;
+      const auto has_expert = [&](std::int64_t expert) {
+        const std::string start = fmt::format("{}.{}.", module, expert);
+        const auto found = tensors.lower_bound(start);
+        return found != tensors.end() && found->first.starts_with(start);
+      };
       std::vector<std::string> names;
-      for (;;) {
-        const auto next = tensors.find(
-            name_of_slice(name, std::ssize(names) / std::ssize(parts), parts[names.size() % parts.size()]));
-        if (next == tensors.end() || next->second.tensor.shape != first.shape ||
-            next->second.tensor.dtype != first.dtype)
-          break;
-        names.push_back(next->first);
+      std::int64_t experts = 0;
+      for (; has_expert(experts) || has_expert(experts + 1); ++experts) {
+        for (const std::string& part : parts) {
+          const auto next = tensors.find(names.emplace_back(name_of_slice(name, experts, part)));
+          const auto is_like = [&](const StoredTensor& own, const StoredTensor& first) {
+            return own.shape.size() == 2 && own.shape == first.shape && own.dtype == first.dtype;
+          };
+          if (next != tensors.end() && is_like(next->second.tensor, tensors.at(names.front()).tensor)) continue;
+          throw InputError("{}: tensor {:.200} is {}; fetch or convert the model again",
+                           known.file.path.parent_path().string(), names.back(),
+                           next == tensors.end() ? "missing from the weights"
+                                                 : "unlike the first expert's in its shape, its dtype or its scales");
+        }
       }
-      const std::int64_t experts = std::ssize(names) / std::ssize(parts);
-      if (experts == 0) continue;
-      names.resize(experts * parts.size());
+      const StoredTensor first = tensors.at(names.front()).tensor;
       join(tensors, names, name, {experts, first.shape[0] * std::ssize(parts), first.shape[1]}, Form::stacked);
       any = true;
     }

@@ -1,7 +1,5 @@
 # The parsers of outside files, which the fuzz test compiles again under sanitizers.
-checkpoint_parser_sources = files('folder_tensors.cpp',
-  'low_rank.cpp',
-  'manifest.cpp', 'safetensors.cpp')
+checkpoint_parser_sources = files('folder_tensors.cpp', 'manifest.cpp', 'safetensors.cpp')
 checkpoint_sources = checkpoint_parser_sources + files(
   'background.cpp',
   'carried.cpp',
@@ -12,6 +10,7 @@ checkpoint_sources = checkpoint_parser_sources + files(
   'hub/download.cpp',
   'hub/hub.cpp',
   'hub/settings.cpp',
+  'low_rank.cpp',
   'model_files.cpp',
   'model_folder.cpp',
   'run_folder.cpp',

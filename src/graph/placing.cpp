@@ -47,7 +47,8 @@ struct Overlay {
 Overlay overlay_of(const NodeView& view, const Alias& alias) {
   const ValueId input = view.node[alias.input];
   const ValueId output = view.node[alias.output];
-  if (view.columns(alias.output) > view.columns(alias.input)) return {output, input, -alias.column, alias.kind};
+  if (view.node.op.as<op::Join>() || view.columns(alias.output) > view.columns(alias.input))
+    return {output, input, -alias.column, alias.kind};
   return {input, output, alias.column, alias.kind};
 }
 

@@ -24,7 +24,7 @@ support_dep = declare_dependency(
       'text.cpp',
       'unfinished.cpp',
       'window.cpp',
-  'wording.cpp',
+      'wording.cpp',
       'wrap.cpp',
     ),
     dependencies: support_uses,

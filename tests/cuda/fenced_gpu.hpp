@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 #include <map>
+#include <mutex>
 #include <vector>
 
 #include "emulated_gpu.hpp"
@@ -15,7 +16,8 @@ namespace zt {
 
 class FencedGpu final : public EmulatedGpu, private Kernels {
  public:
-  FencedGpu() { expect(memory_ != MAP_FAILED, "the test can reserve memory"); }
+  /// A job of several ranks needs the fence open, since the tests' communicator works on the host.
+  explicit FencedGpu(bool open = false) : open_(open) { expect(memory_ != MAP_FAILED, "the test can reserve memory"); }
   FencedGpu(const FencedGpu&) = delete;
   FencedGpu& operator=(const FencedGpu&) = delete;
   ~FencedGpu() override { ::munmap(memory_, capacity); }
@@ -56,9 +58,11 @@ class FencedGpu final : public EmulatedGpu, private Kernels {
   }
 
   void on_device(const std::function<void()>& work) {
+    static std::mutex emulator;
+    const std::scoped_lock lock(emulator);
     ::mprotect(memory_, capacity, PROT_READ | PROT_WRITE);
     work();
-    ::mprotect(memory_, capacity, PROT_NONE);
+    if (!open_) ::mprotect(memory_, capacity, PROT_NONE);
   }
 
   void run(const KernelCall& call) override {
@@ -70,6 +74,7 @@ class FencedGpu final : public EmulatedGpu, private Kernels {
     recording_ != nullptr ? recording_->push_back(work) : on_device(work);
   }
 
+  bool open_;
   std::byte* memory_ =
       static_cast<std::byte*>(::mmap(nullptr, capacity, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   std::int64_t used_ = 0;

@@ -13,6 +13,7 @@ namespace {
 const Settings small{"model.num_hidden_layers=2", "model.head_dim=8", "batch.global_size=6", "batch.micro_size=2",
                      "data.validation_samples=2"};
 const Rig on_fenced_gpu{.make_device = [](int) { return std::make_unique<FencedGpu>(); }};
+const Rig on_several_gpus{.make_device = [](int) { return std::make_unique<FencedGpu>(/*open=*/true); }};
 
 Settings packed_examples(Scratch& folder) {
   std::string lines;
@@ -41,23 +42,24 @@ TEST_CASE("the engine trains on a GPU's terms, with the CUDA kernels and replaye
 
 TEST_CASE("the CUDA kernels train, in replayed spans on context and tensor ranks, what a CPU trains") {
   const Settings model =
-      small + Settings{"model.num_attention_heads=4", "model.intermediate_size=20", "data.sequence_length=8",
-                       "model.attention_dropout=0.2", "model.attention_bias=true"};
+      small + Settings{"model.hidden_size=16",   "model.num_attention_heads=4", "model.intermediate_size=20",
+                       "data.sequence_length=8", "model.attention_dropout=0.2", "model.attention_bias=true"};
   const Settings layout{"parallel.tensor=2", "parallel.context=2", "compile.mode=reduce-overhead"};
   const Workbench bench;
-  CHECK_THAT(
-      difference(train_in_process(bench.job(4, model + layout), on_fenced_gpu), train_in_process(bench.job(1, model))),
-      Catch::Matchers::Equals(""));
+  CHECK_THAT(difference(train_in_process(bench.job(4, model + layout), on_several_gpus),
+                        train_in_process(bench.job(1, model))),
+             Catch::Matchers::Equals(""));
 }
 
 TEST_CASE("the CUDA kernels route tokens, in replayed graphs on expert ranks, as a CPU does") {
-  const Settings model = small + Settings{"model.type=gpt_oss", "model.num_local_experts=4", "model.sliding_window=3",
-                                          "model.num_experts_per_tok=2", "experts.balance_weight=0.5"};
+  const Settings model =
+      small + Settings{"model.type=gpt_oss",          "model.num_local_experts=4",  "model.sliding_window=3",
+                       "model.num_experts_per_tok=2", "experts.balance_weight=0.5", "batch.global_size=4"};
   const Settings layout{"parallel.expert=2", "compile.mode=reduce-overhead"};
   const Workbench bench;
-  CHECK_THAT(
-      difference(train_in_process(bench.job(2, model + layout), on_fenced_gpu), train_in_process(bench.job(1, model))),
-      Catch::Matchers::Equals(""));
+  CHECK_THAT(difference(train_in_process(bench.job(2, model + layout), on_several_gpus),
+                        train_in_process(bench.job(1, model))),
+             Catch::Matchers::Equals(""));
 }
 
 TEST_CASE("examples in 16 bits go through flash attention if they are packed, else through cuDNN, and follow fp32") {

@@ -76,6 +76,11 @@ def tiny_settings(folder, model=None):
     }
 
 
+def in_turn(choices, name):
+    """One of the choices, by a name, or all of them in scripts/random-jobs."""
+    return choices if "ZEROTRAIN_LONG_SWEEPS" in os.environ else [choices[sum(name.encode()) % len(choices)]]
+
+
 def build_shim(name, folder):
     """Compiles NAME.cpp, beside this file, to a library that can be preloaded."""
     library = folder / f"{name}.so"

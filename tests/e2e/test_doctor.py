@@ -48,6 +48,14 @@ def test_the_doctor_shrinks_a_folder_of_every_family(folder_of, tmp_path, family
     assert "updates     ok" in check_job(tiny_settings(tmp_path, folder_of(family)), 1)
 
 
+@pytest.mark.parametrize("model_type", ["gemma3_text", "gemma4_text", "qwen3_5_text", "gpt_oss"])
+def test_a_deep_model_with_its_usual_keys_passes(settings, model_type):
+    settings = {key: value for key, value in settings.items() if not key.startswith("model.")}
+    settings |= {"model.type": model_type, "model.num_hidden_layers": 12, "model.vocab_size": 101}
+    settings |= {f"model.{key}_token_id": 0 for key in ("bos", "eos")} | {"precision.dtype": "bf16"}
+    assert "updates     ok" in check_job(settings, 1)
+
+
 def test_the_doctor_names_the_tensor_that_one_rank_gets_slightly_wrong(settings, shim):
     settings |= {"compile.mode": "off", "zero.stage": 2, "pipeline.stages": 2, "pipeline.partition": [5, 1]}
     # In the shrunken model, only the gradient of down_proj has this shape. Rank 3 has the last block.

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from families import ROUTED, SGD, layout
-from harness import assert_close, assert_same_run, dry_run, refusal, tiny_settings, train
+from harness import assert_close, assert_same_run, dry_run, in_turn, refusal, tiny_settings, train
 from peft import PeftModel
 from reference import (
     assert_matches,
@@ -44,7 +44,7 @@ def test_a_family_matches_on_one_rank_and_under_expert_parallelism_with_zero_3(f
     settings = tiny_settings(tmp_path, folder_of(family)) | SGD
     reference = train_reference(settings)
     layouts = [({}, 1), (spread(2) | layout(3, "default"), 4), (spread(4) | layout(1, "default", None, "full"), 4)]
-    for number, (how, ranks) in enumerate(layouts):
+    for number, (how, ranks) in enumerate(in_turn(layouts, family)):
         run = train(settings | how | {"run.output_dir": tmp_path / str(number)}, ranks=ranks)
         assert_matches(run, reference)
         assert set(load_weights(run.final)) == set(load_weights(folder_of(family)))
@@ -210,10 +210,11 @@ def test_mxfp4_weights_are_widened_as_transformers_widens_them(tmp_path):
     )
 
 
-def test_a_missing_expert_is_refused_by_name(folder_of, tmp_path):
-    lost = "model.layers.2.mlp.experts.5.up_proj.weight"
+@pytest.mark.parametrize("part", ["0.gate_proj", "5.up_proj", "7.down_proj"])
+def test_a_missing_expert_is_refused_by_name(folder_of, tmp_path, part):
+    lost = f"model.layers.2.mlp.experts.{part}.weight"
     base = with_weights(folder_of("qwen3_moe"), tmp_path / "partial", lambda weights: weights.pop(lost))
-    assert "model.layers.2.mlp.experts" in refusal(tiny_settings(tmp_path, base))
+    assert f"{lost} is missing" in refusal(tiny_settings(tmp_path, base))
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])

@@ -69,15 +69,15 @@ def code_of(file):
     return re.sub(r'"(?:\\.|[^"\\\n])*"|//.*', "", (ROOT / file).read_text())
 
 
-@pytest.mark.parametrize("rule", [None, "fits", "aliases", "cost", "saved", "differentiate"])
+@pytest.mark.parametrize("rule", [None, "fits", "aliases", "cost", "saved", "spread", "differentiate"])
 def test_an_op_that_lacks_a_rule_does_not_compile(tmp_path, rule):
     (tmp_path / "graph/ops").mkdir(parents=True)
     op = (ROOT / "src/graph/ops/add.hpp").read_text()
-    (tmp_path / "graph/ops/add.hpp").write_text(op.replace(f" {rule}(const", " renamed(const"))
+    (tmp_path / "graph/ops/add.hpp").write_text(op.replace(f" {rule}(", " renamed("))
     folders = [
         f"-I{folder}" for folder in (tmp_path, ROOT / "src", os.environ.get("CONDA_PREFIX", "/usr") + "/include")
     ]
     command = [*os.environ.get("CXX", "c++").split(), "-std=c++20", "-fsyntax-only", *folders, "-xc++", "-"]
     done = subprocess.run(command, input='#include "graph/ops/all.hpp"', capture_output=True, text=True, check=False)
     assert (done.returncode == 0) == (rule is None), done.stderr
-    assert rule is None or "Differentiable<ForModels>" in done.stderr
+    assert rule is None or "ForModels<" in done.stderr

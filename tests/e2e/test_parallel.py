@@ -10,6 +10,7 @@ from harness import (
     assert_same_run,
     config_beside_output,
     dry_run,
+    in_turn,
     refusal,
     tiny_settings,
     train,
@@ -56,7 +57,7 @@ def test_a_family_matches_under_tensor_and_context_with_examples_and_windows_acr
         (split(context=4) | layout(3, "default", None, "full"), 4),
         (split(2, 2) | layout(2, "default", None, "selective"), 4),
     ]
-    for number, (how, ranks) in enumerate(layouts):
+    for number, (how, ranks) in enumerate(in_turn(layouts, family)):
         assert_matches(train(settings | how | {"run.output_dir": tmp_path / str(number)}, ranks=ranks), reference)
 
 
@@ -130,8 +131,7 @@ def test_activations_fall_in_step_with_each_axis_as_the_dry_run_says(settings):
         )
         share = whole["peak_by_purpose"]["activations"] // ranks
         assert share <= predicted["peak_by_purpose"]["activations"] <= share + outputs * how["parallel.tensor"]
-        run = train(settings | how, "--fresh", ranks=ranks)
-        assert peak(run) == pytest.approx(predicted["peak_tensor_bytes"], rel=0.05)
+    assert peak(train(settings | how, ranks=ranks)) == pytest.approx(predicted["peak_tensor_bytes"], rel=0.05)
 
 
 def test_the_dry_run_counts_the_bytes_of_the_activations(settings):

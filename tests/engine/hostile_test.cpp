@@ -1,6 +1,7 @@
 #include <fmt/ranges.h>
 
 #include <catch2/catch_test_macros.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
 
 #include "tests/engine/in_process.hpp"
 
@@ -16,8 +17,8 @@ class Comparison {
     INFO(fmt::format("seed {}, {} ranks: {}", seed, ranks, fmt::join(model + layout, " ")));
     if (!references_.contains(model))
       references_[model] = train_in_process(bench_.job(1, model + Settings{"compile.mode=off"}));
-    CHECK(
-        difference(train_in_process(bench_.job(ranks, model + layout), {.seed = seed}), references_.at(model)).empty());
+    CHECK_THAT(difference(train_in_process(bench_.job(ranks, model + layout), {.seed = seed}), references_.at(model)),
+               Catch::Matchers::Equals(""));
   }
 
  private:
@@ -67,8 +68,10 @@ TEST_CASE("random jobs under the hostile communicator train the one-rank model")
 }
 
 TEST_CASE("Gemma 4's edges and Qwen3.5's delta rule train the one-rank model on every pipeline") {
+  // With the usual eps, these tiny models magnify rounding errors a thousand times.
   const Settings gemma{
       "model.type=gemma4",
+      "model.rms_norm_eps=0.1",
       "model.global_head_dim=8",
       "model.sliding_window=3",
       "model.num_kv_shared_layers=4",
@@ -78,6 +81,7 @@ TEST_CASE("Gemma 4's edges and Qwen3.5's delta rule train the one-rank model on 
       "optimizer.weight_decay=0",
       R"(model.layer_types=["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "sliding_attention", "full_attention"])"};
   const Settings qwen{"model.type=qwen3_5",
+                      "model.rms_norm_eps=0.1",
                       "model.partial_rotary_factor=0.7",
                       "model.linear_num_key_heads=1",
                       "model.linear_num_value_heads=2",

@@ -177,9 +177,12 @@ inline std::string difference(const Outcome& ours, const Outcome& expected, doub
   if (!close(ours.validation_loss, expected.validation_loss)) return "the validation loss";
   for (const auto& [name, wanted] : expected.end) {
     if (ours.start.at(name) != expected.start.at(name)) return "the start of " + name;
-    if (!(distance(ours.end.at(name), wanted) <= (1e-3 * distance(wanted, expected.start.at(name))) +
-                                                     (rounding * distance(wanted, std::vector<float>(wanted.size())))))
-      return "the update of " + name;
+    const double error = distance(ours.end.at(name), wanted);
+    const double update = distance(wanted, expected.start.at(name));
+    // A tensor that starts at zero has its gradient from sums of larger terms all the same.
+    const double size = std::max(distance(wanted, std::vector<float>(wanted.size())), 1e-4);
+    if (!(error <= (1e-3 * update) + (rounding * size)))
+      return fmt::format("the update of {}, of norm {:.3g}, is off by {:.3g}", name, update, error);
   }
   return {};
 }

@@ -45,10 +45,11 @@ inline void draw_experts(Dice& dice, Config& config) {
   const auto set = [&](const char* key, const auto& value) { model.keys[key] = fmt::format("{}", value); };
   const bool latent = model.type == "deepseek_v3";
   set(latent ? "n_routed_experts" : "num_experts", 12);
-  set(model.type == "gemma4" ? "top_k_experts" : "num_experts_per_tok", dice.between(1, 3));
-  if (model.type != "mixtral" && model.type != "gpt_oss") set("moe_intermediate_size", 6 * dice.between(1, 2));
+  const int chosen = dice.between(1, 3);
+  set(model.type == "gemma4" ? "top_k_experts" : "num_experts_per_tok", chosen);
+  if (model.type != "mixtral" && model.type != "gpt_oss") set("moe_intermediate_size", 12 * dice.between(1, 2));
   if (model.type == "gemma4") set("enable_moe_block", true);
-  if (model.type == "qwen3_5_moe") set("shared_expert_intermediate_size", 6);
+  if (model.type == "qwen3_5_moe") set("shared_expert_intermediate_size", 12);
   if (latent) {
     for (const char* key : {"num_key_value_heads", "head_dim"}) model.keys.erase(key);
     for (const char* key : {"q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"})
@@ -57,7 +58,8 @@ inline void draw_experts(Dice& dice, Config& config) {
     set("topk_group", 1);
     set("first_k_dense_replace", 0);
   }
-  config.experts.balance_weight = dice.among({0.0, 0.5});
+  // One choice has the weight 1, so without a balance loss the router's gradient would be only rounding.
+  config.experts.balance_weight = chosen == 1 || dice.one_in(2) ? 0.5 : 0.0;
 }
 
 inline bool has_experts(const ModelConfig& model) {
@@ -118,7 +120,7 @@ inline void draw_parallel(Dice& dice, Config& config) {
   const int heads = ranks.size() * dice.between(1, 2);
   set("num_attention_heads", heads);
   set(model.type == "gpt2" ? "n_inner" : "intermediate_size", ranks.tensor * dice.between(1, 9));
-  if (model.type == "gpt2") set("hidden_size", heads * dice.between(2, 4));
+  set("hidden_size", heads * dice.between(2, 4));
   if (model.keys.contains("num_key_value_heads"))
     set("num_key_value_heads", dice.among({1, ranks.context, ranks.tensor, heads}));
   if (model.type.starts_with("qwen3_5")) {

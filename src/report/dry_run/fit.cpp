@@ -179,13 +179,15 @@ FitSearch find_fit(const Config& config, std::int64_t budget_bytes, const Memory
   return search;
 }
 
-std::string fit_advice(const Config& config, const FitSearch& search) {
+std::string fit_advice(const Config& config, bool has_experts, const FitSearch& search) {
   if (search.cheapest) {
     return fmt::format("the cheapest change that fits at the same global batch needs {}:\n  --set {}",
                        format_bytes(search.cheapest->bytes), fmt::join(search.cheapest->sets, " --set "));
   }
   std::vector<std::string_view> ways{"more devices", "a shorter data.sequence_length"};
   if (free_ranks(config) > 1) ways.emplace_back("a larger parallel.tensor or parallel.context");
+  if (has_experts && config.parallel.expert < free_ranks(config))
+    ways.emplace(ways.begin(), "a larger parallel.expert");
   if (config.precision.dtype == DType::f32) {
     ways.emplace_back("a 16-bit precision.dtype");
   } else if (config.precision.main_grad) {

@@ -31,6 +31,6 @@ struct FitSearch {
 FitSearch find_fit(const Config& config, std::int64_t budget_bytes, const MemoryNeed& need);
 
 /// The way out of a job that does not fit, for the end of an error message.
-std::string fit_advice(const Config& config, const FitSearch& search);
+std::string fit_advice(const Config& config, bool has_experts, const FitSearch& search);
 
 }  // namespace zt
