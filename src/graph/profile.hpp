@@ -30,6 +30,7 @@ inline constexpr std::size_t phase_count = 4;
 
 /// The pieces of memory that a unit uses for one micro-batch. A region that a phase writes is written afresh, and
 /// is unchanged by the phases that read it.
+// NOLINTNEXTLINE(performance-enum-size): edges take the numbers after the named ones
 enum class Region : std::uint16_t {
   saved,     ///< From forward to backward.
   kept,      ///< From forward to backward_weights; backward may read it too.

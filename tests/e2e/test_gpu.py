@@ -1,6 +1,7 @@
 """Training on real GPUs. Without one, every test here is skipped."""
 
 import pytest
+from families import ROUTED
 from gpu_jobs import ALIGNED_LLAMA, CUDA_BINARY, MODES, count_gpus, needs_cuda_binary, variant_settings
 from harness import TINY_LLAMA, assert_close, assert_same_run, config_beside_output, tiny_settings, train, zerotrain
 from reference import assert_matches, save_random_model, train_reference
@@ -45,6 +46,12 @@ def test_the_doctor_passes_a_job(tmp_path, variant, precision):
 def test_fp32_matches_pytorch(tmp_path, mode, keys, recipe):
     settings = {**from_saved_model(tmp_path, keys), **recipe}
     assert_matches(on_gpu({**settings, "compile.mode": mode}), train_reference(settings), updates=recipe is SGD)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4-small", *ROUTED])
+def test_a_family_matches_transformers(folder_of, tmp_path, family):
+    settings = tiny_settings(tmp_path, folder_of(family)) | SGD
+    assert_matches(on_gpu(settings | {"compile.mode": "reduce-overhead"}), train_reference(settings))
 
 
 @pytest.mark.parametrize(("dtype", "mode"), [("bf16", "off"), ("bf16", "default"), ("fp16", "reduce-overhead")])

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from gpu_jobs import CUDA_BINARY, needs_cuda_binary, variant_settings
 from harness import ROOT, assert_close, config_beside_output, train, zerotrain
+from test_parallel import job_of
 
 pytestmark = needs_cuda_binary
 
@@ -123,6 +124,24 @@ def test_attention_takes_the_gpus_best_route_and_writes_its_results_in_place(
     assert count(step, attention) >= 4
     assert (count(step, "cudnn") > 0) != (count(step, "flash") > 0)
     assert count(step, "Combine") == 4, "only each block's last residual sum"
+
+
+@pytest.mark.parametrize(
+    ("family", "axes", "ranks"),
+    [
+        ("qwen3_5_moe", {}, 1),
+        ("gemma4-routed", {"parallel.tensor": 2}, 2),
+        ("gpt_oss", {"parallel.expert": 2, "zero.stage": 3}, 2),
+        ("deepseek_v3", {"parallel.expert": 2, "parallel.context": 2, "parallel.tensor": 2}, 4),
+    ],
+)
+def test_experts_and_the_axes_within_a_block_are_replayed_with_no_wait(gpus, tmp_path, family, axes, ranks):
+    settings = job_of(family, tmp_path) | axes | {"run.device": "cuda", "run.steps": 3}
+    gpus.train(settings | {"precision.dtype": "bf16", "compile.mode": "reduce-overhead"}, ranks=ranks)
+    # Start-up and the save also read from the device.
+    step = next(calls for back in range(0, -999, -1) if count(calls := gpus.step(back), "replay"))
+    assert count(step, "replay") >= 8
+    assert not {"synchronize", "download", "await an event", "allocate", "free", "pin"} & set(step)
 
 
 def test_flash_attention_gets_the_segments_that_the_rows_hold(gpus, tmp_path):
@@ -277,7 +296,7 @@ def test_the_doctor_finds_wrong_values_and_no_call_that_libtorch_refuses(gpus):
     assert "GPU 0       Hollow A100, 80.0 GiB" in report
     assert "graphs      FAILED" in report
     reasons = [line for line in report.splitlines() if line.startswith("  ") and ": " in line]
-    assert len(reasons) == 17 * 3, "all but zero, which is a memset"
+    assert len(reasons) == 33 * 3, "all but zero, which is a memset"
     assert [line for line in reasons if " and not " not in line] == []
     assert {"all-reduce", "all-gather"} <= {call.split()[1] for call in gpus.calls() if call.startswith("nccl")}
 

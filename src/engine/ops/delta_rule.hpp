@@ -116,6 +116,7 @@ void check_delta_rule(Trial& trial, int variant) {
   if constexpr (backward) {
     const Operand for_out = trial.random(tokens, y.size(1));
     std::vector<Operand> gradients;
+    gradients.reserve(operands.size());
     for (const Operand& operand : operands) gradients.push_back(trial.output(tokens, operand.columns, operand.dtype));
     trial.kernels().run(
         DeltaRuleBackwardArgs{args, for_out, gradients[0], gradients[1], gradients[2], gradients[3], gradients[4]});

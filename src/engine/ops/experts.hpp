@@ -31,7 +31,7 @@ inline Tensors define(const op::Experts& op, const EagerNode& node) {
   for (std::int64_t expert = 0; expert < op.experts; ++expert) {
     const auto apply = [&](const op::ExpertLayers::Layer& layer, const Tensor& in, const Tensor& bias) {
       const Tensor& weight = own[layer.weight][expert];
-      const Tensor out = aten::product(in, op.transposed ? weight : weight.t(), bias);
+      Tensor out = aten::product(in, op.transposed ? weight : weight.t(), bias);
       if (!node.has(layer.narrowing)) return out;
       const Tensor narrow = aten::product(in, own[layer.narrowing][expert].t(), {});
       return out.add(aten::product(narrow, own[layer.widening][expert], {}), op.lora_scale);

@@ -47,6 +47,7 @@ struct Split {
   static Saved saved(const SizedNode& /*node*/) { return {}; }
   static void spread(Spreading& node) {
     std::vector<std::int64_t> widths;
+    widths.reserve(node.node.outputs.size());
     for (std::size_t part = 0; part < node.node.outputs.size(); ++part)
       widths.push_back(node.columns(static_cast<Out>(part)));
     const Spread spread = node.of(whole);

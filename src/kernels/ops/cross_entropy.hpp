@@ -57,6 +57,7 @@ struct PartialCrossEntropyArgs : CrossEntropyArgs {
     return whole;
   }
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): arguments are always taken by their own type
   [[nodiscard]] auto addresses() const { return addresses_of(logits, labels, loss_sum, gradient_scale, parts); }
   void check(auto require) const {
     require(parts.columns == 2 * logits.rows && parts.dtype == DType::f32, "each part has a softmax for each row");

@@ -39,11 +39,13 @@ template <class Use, class T, class Layout>
 void load_matrix_sync(fragment<Use, 16, 16, 16, T, Layout>& into, const T* memory, unsigned stride) {
   require_aligned(memory, stride);
   const auto at = [&](unsigned row, unsigned column) {
-    return static_cast<float>(memory[std::is_same_v<Layout, row_major> ? (row * stride) + column : (column * stride) + row]);
+    return static_cast<float>(
+        memory[std::is_same_v<Layout, row_major> ? (row * stride) + column : (column * stride) + row]);
   };
   for (unsigned step = 0; step < 16; ++step) {
     if constexpr (std::is_same_v<Use, matrix_b>) into.values[0][step] = at(step, own_column());
-    for (unsigned row = 0; row < 8 && std::is_same_v<Use, matrix_a>; ++row) into.values[row][step] = at(own_row() + row, step);
+    for (unsigned row = 0; row < 8 && std::is_same_v<Use, matrix_a>; ++row)
+      into.values[row][step] = at(own_row() + row, step);
   }
 }
 
