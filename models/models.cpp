@@ -238,6 +238,8 @@ std::optional<Model> build_model(const Config& config, const std::filesystem::pa
                     config.data.sequence_length, model->trained_length));
   }
   if (const char* notice = balance_notice(config, *model)) model->notices.emplace_back(notice);
+  if (model->routed_layers > 0 && config.precision.products == Products::fp8)
+    model->notices.emplace_back(R"(precision.products = "fp8" leaves the routed experts in bf16)");
   if (config.lora) apply_lora(config, *family, *config.lora, *model, problems);
   apply_freeze(config, *model, problems);
   if (!settings.sound()) return std::nullopt;
@@ -258,8 +260,12 @@ CompileOptions compile_options(const Config& config, const std::optional<GpuTarg
                          .eager = config.compile == CompileMode::off,
                          .gpu = gpu,
                          .examples_per_row = examples_per_row,
-                         .ranks = config.parallel};
-  if (config.activation_checkpointing != CheckpointingMode::none) {
+                         .ranks = config.parallel,
+                         .fp8_products = config.precision.products == Products::fp8,
+                         .nf4_base = config.lora && config.lora->base_dtype == BaseDType::nf4};
+  // What autograd holds cannot be moved.
+  if (config.activation_checkpointing != CheckpointingMode::none ||
+      (options.eager && config.offload.activations != Tier::device)) {
     const bool selective = config.activation_checkpointing == CheckpointingMode::selective && !options.eager;
     options.recomputation = selective ? Recomputation::selective : Recomputation::full;
   }

@@ -51,6 +51,17 @@ WORKLOADS = {
 }
 
 
+OURS: dict[str, dict[str, str]] = {
+    "zerotrain default": {},
+    "zerotrain reduce-overhead": {"compile.mode": "reduce-overhead"},
+    "zerotrain fp8": {"precision.products": "fp8"},
+    "zerotrain offload state": {"offload.optimizer": "host"},
+    "zerotrain offload all": {f"offload.{what}": "host" for what in ("optimizer", "weights", "activations")},
+    "zerotrain qlora": {"lora.base_dtype": "nf4"},
+    "zerotrain muon": {"optimizer.type": "muon"},
+}
+
+
 def chat_lengths(count: int) -> list[int]:
     """Mostly a few hundred tokens, with a long tail."""
     draw = random.Random(0)
@@ -74,7 +85,7 @@ class Result:
     peak_bytes: int
 
 
-def time_zerotrain(binary: Path, mode: str, device: str, workload: Workload) -> Result:
+def time_zerotrain(binary: Path, switches: dict[str, str], device: str, workload: Workload) -> Result:
     with tempfile.TemporaryDirectory(prefix="zerotrain-race-") as name:
         folder = Path(name)
         keys = {
@@ -89,7 +100,7 @@ def time_zerotrain(binary: Path, mode: str, device: str, workload: Workload) -> 
             "batch.accumulation_steps": workload.micro_batches,
             "optimizer.lr": LR,
             "precision.dtype": "bf16",
-            "compile.mode": mode,
+            **switches,
         }
         (folder / "run.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items()))
         metrics, log = folder / "out/metrics.jsonl", folder / "log"
@@ -158,8 +169,7 @@ def main() -> int:
     parser.add_argument("--rows", type=int, help="in a micro-batch; the workloads' own suit 80 GiB")
     arguments = parser.parse_args()
     contestants: dict[str, Callable[[Workload], Result]] = {
-        "zerotrain default": partial(time_zerotrain, arguments.binary, "default", "cuda"),
-        "zerotrain reduce-overhead": partial(time_zerotrain, arguments.binary, "reduce-overhead", "cuda"),
+        **{name: partial(time_zerotrain, arguments.binary, switches, "cuda") for name, switches in OURS.items()},
         # Last, because this process keeps its GPU memory.
         "torch.compile": partial(time_torch_compile, "cuda"),
     }
@@ -172,8 +182,9 @@ def main() -> int:
             try:
                 result = contestants[contestant](workload)
             except RuntimeError as error:
-                print(f"{label:<48}FAILED: {error}", flush=True)
-                status = 1
+                lacks_fp8 = "needs compute capability" in str(error)
+                print(f"{label:<48}{'skipped' if lacks_fp8 else 'FAILED'}: {error}", flush=True)
+                status |= not lacks_fp8
                 continue
             figures = f"{workload.tokens / result.step_seconds:>9,.0f} tokens/s {result.peak_bytes / 2**30:>5.1f} GiB"
             print(f"{label:<48}{figures}  {workload.published}", flush=True)

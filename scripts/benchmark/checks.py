@@ -12,11 +12,12 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ours import Run, Zerotrain
 from race import MIB, median_ratio, run_in_turn, verdict
-from workloads import WORKLOADS, Workload
+from workloads import WORKLOADS, Measurement, Workload
 
 SMALL, LARGER = WORKLOADS["small"], WORKLOADS["135m"]
 ONE_MICRO_BATCH = replace(SMALL, micro=1, accumulation=1)
@@ -81,6 +82,28 @@ def prediction(ours: Zerotrain, _rounds: int) -> None:
         eager = {"compile.mode": "off", "zero.stage": stage, "run.steps": 1}
         ratio = ours.predicted_peak_bytes(SMALL, 2, eager) / ours.train(SMALL, 2, eager).steps[-1]["peak_tensor_bytes"]
         print(f"small, ZeRO-{stage}, compile off, predicted / measured peak: {ratio:.3f}")
+
+
+def offload(ours: Zerotrain, rounds: int) -> None:
+    """Its folder is in TMPDIR, which should be on the disk in question."""
+    workload = replace(SMALL, layers=32, micro=1, accumulation=4, timed_steps=2)
+    variants: dict[str, dict[str, object]] = {
+        "none": {},
+        "optimizer on disk": {"offload.optimizer": "disk"},
+        "all on the host": {f"offload.{what}": "host" for what in ("optimizer", "weights", "activations")},
+    }
+
+    def measure(keys: dict[str, object]) -> Measurement:
+        return ours.train(workload, 1, {"run.threads": 0, **keys}).measurement()
+
+    results = run_in_turn({name: partial(measure, keys) for name, keys in variants.items()}, rounds)
+    moments = 8 * ours.dry_run(workload, 1, {})["parameters"]
+    for name in list(variants)[1:]:
+        saved = (results["none"][0].peak_rss_bytes - results[name][0].peak_rss_bytes) / moments
+        speed = median_ratio(results[name], results["none"])
+        print(
+            f"offload, {name}: {speed:.2f}x the speed; RSS falls by {saved:.0%} of the moments' {moments / MIB:.0f} MiB"
+        )
 
 
 def save(ours: Zerotrain, _rounds: int) -> None:
@@ -152,4 +175,6 @@ def tokenizer(ours: Zerotrain, rounds: int) -> None:
     )
 
 
-CHECKS = {check.__name__: check for check in (threads, scaling, linear_layers, prediction, save, dry_run, tokenizer)}
+CHECKS = {
+    check.__name__: check for check in (threads, scaling, linear_layers, prediction, offload, save, dry_run, tokenizer)
+}

@@ -72,7 +72,9 @@ class Zerotrain:
             steps = [json.loads(line) for line in metrics.read_text().splitlines()]
             return Run(steps, first_step_ended - steps[0]["step_seconds"], (output / "logs/rank-0.log").read_text())
 
-    def predicted_peak_bytes(self, workload: Workload, ranks: int, settings: Mapping[str, object]) -> int:
+    def dry_run(self, workload: Workload, ranks: int, settings: Mapping[str, object]) -> Any:
         with self.command(workload, ranks, settings) as (command, _):
-            report = json.loads(subprocess.check_output([*command, "--dry-run", "--json"]))
-        return max(int(rank["peak_tensor_bytes"]) for rank in report["ranks"])
+            return json.loads(subprocess.check_output([*command, "--dry-run", "--json"]))
+
+    def predicted_peak_bytes(self, workload: Workload, ranks: int, settings: Mapping[str, object]) -> int:
+        return max(int(rank["peak_tensor_bytes"]) for rank in self.dry_run(workload, ranks, settings)["ranks"])

@@ -45,6 +45,18 @@ void verify_blocks(const fs::path& path, const ShardFile& shard, Range blocks) {
   }
 }
 
+void read_piece(const File& file, const StoredPiece& piece, Range places, Elements into) {
+  const Range own = places.shifted(-piece.elements.begin);
+  const int block = piece.nf4_block;
+  if (block == 0) return read_elements(file, piece.offset + (own.begin * size_of(piece.dtype)), piece.dtype, into);
+  const Range whole{own.begin / block * block, round_up(own.end, block)};
+  std::vector<std::byte> blocks(nf4_bytes(whole.size(), block));
+  file.read_at(piece.offset + nf4_bytes(whole.begin, block), blocks);
+  std::vector<float> values(whole.size());
+  decode_nf4(blocks.data(), block, values);
+  convert_on_host(&values[own.begin - whole.begin], DType::f32, into);
+}
+
 Checkpoint open_whole(const fs::path& folder, std::optional<std::int64_t> step, const Peers& peers) {
   std::vector<Checkpoint> opened;
   agree(peers, [&] {
@@ -155,15 +167,14 @@ void Checkpoint::read(const std::string& name, StateKind kind, Range elements, E
     const Range places =
         overlap(piece.elements, {window.count_before(elements.begin), window.count_before(elements.end)});
     if (places.empty()) continue;
-    const std::int64_t offset = piece.offset + ((places.begin - piece.elements.begin) * size_of(piece.dtype));
     const File file(folder_ / manifest_.shards[piece.shard].file, File::Mode::read);
     if (window.is_whole()) {
-      read_elements(file, offset, piece.dtype, into.slice(places.shifted(-elements.begin)));
+      read_piece(file, piece, places, into.slice(places.shifted(-elements.begin)));
       continue;
     }
     together.resize(places.size() * size_of(into.dtype));
     const Elements read{together.data(), into.dtype, places.size()};
-    read_elements(file, offset, piece.dtype, read);
+    read_piece(file, piece, places, read);
     window.for_each_run(places, [&](Range indices, Range run) {
       convert_on_host(read.slice(run.shifted(-places.begin)).data, read.dtype,
                       into.slice(indices.shifted(-elements.begin)));

@@ -66,14 +66,18 @@ struct Exporter {
     const SavedTensor& tensor = *item.saved;
     const DType dtype = item.dtype;
     const std::int64_t stride = std::min(elements.size(), round_up(chunk_elements, update ? update->columns : 1));
-    std::vector<float> widened(update ? stride : 0);
-    std::vector<std::byte> stored(stride * size_of(dtype));
+    // Training saw NF4's values in its own dtype.
+    const DType seen = tensor.of(weights_kind).front().nf4_block > 0 ? checkpoint.run().dtype : DType::f32;
+    const bool widens = update || seen != DType::f32;
+    std::vector<float> widened(widens ? stride : 0);
+    std::vector<std::byte> stored(stride * std::max(size_of(dtype), size_of(seen)));
     for (std::int64_t done = elements.begin; done < elements.end; done += stride) {
       const Range range{done, std::min(done + stride, elements.end)};
       const Elements into{stored.data(), dtype, range.size()};
-      if (update) {
-        checkpoint.read(tensor.name, weights_kind, range, {widened.data(), DType::f32, range.size()});
-        update->add_to((done - origin) / update->columns, std::span(widened).first(range.size()));
+      if (widens) {
+        checkpoint.read(tensor.name, weights_kind, range, {stored.data(), seen, range.size()});
+        convert_on_host(stored.data(), seen, {widened.data(), DType::f32, range.size()});
+        if (update) update->add_to((done - origin) / update->columns, std::span(widened).first(range.size()));
         convert_on_host(widened.data(), DType::f32, into);
       } else {
         checkpoint.read(tensor.name, weights_kind, range, into);

@@ -21,6 +21,8 @@ constexpr std::array all_kinds{"weights", "first_moment", "second_moment"};
 
 std::string checksum_line(std::string_view checksum) { return fmt::format("{{\"checksum\": \"{}\",\n", checksum); }
 
+std::string nf4_name(int block) { return fmt::format("NF4/{}", block); }
+
 using OrderedJson = nlohmann::ordered_json;
 
 std::string on_one_line(const OrderedJson& json) {
@@ -64,8 +66,9 @@ OrderedJson json_of(const SavedTensor& tensor) {
   for (const auto& [kind, pieces] : tensor.pieces) {
     expect(json.contains(kind), "the checkpoint's format has a place for each kind of state");
     for (const StoredPiece& piece : pieces) {
-      json[kind].push_back(OrderedJson::array(
-          {piece.elements.begin, piece.elements.end, stored_name_of(piece.dtype), piece.shard, piece.offset}));
+      const std::string encoding = piece.nf4_block > 0 ? nf4_name(piece.nf4_block) : stored_name_of(piece.dtype);
+      json[kind].push_back(
+          OrderedJson::array({piece.elements.begin, piece.elements.end, encoding, piece.shard, piece.offset}));
       if (piece.window.is_whole()) continue;
       OrderedJson& window = json[kind].back().emplace_back(OrderedJson::array({piece.window.period}));
       for (const Range& run : piece.window.runs) window.insert(window.end(), {run.begin, run.end});
@@ -165,11 +168,14 @@ StoredPiece parse_piece(const Reader& read, const Json& piece) {
   if (!piece.is_array() || piece.size() < 5 || piece.size() > 6)
     read.refuse("a piece is not [begin, end, dtype, shard, offset], with or without a window");
   const auto count = [&](std::size_t index) { return read.required(json_count(&piece[index]), "piece"); };
+  int nf4_block = nf4_scale_values;
+  while (nf4_block > 0 && json_text(&piece[2]) != nf4_name(nf4_block)) nf4_block /= 2;
   return {{count(0), count(1)},
-          read.dtype(&piece[2]),
+          nf4_block > 0 ? DType::i32 : read.dtype(&piece[2]),
           count(3),
           count(4),
-          piece.size() == 6 ? parse_window(read, piece[5]) : Window{}};
+          piece.size() == 6 ? parse_window(read, piece[5]) : Window{},
+          nf4_block};
 }
 
 SavedTensor parse_tensor(const Reader& read, const Json& json) {
@@ -226,8 +232,8 @@ bool tiles(std::span<const StoredPiece> pieces, std::int64_t elements, std::span
       ends.push_back(0);
     }
     if (piece.elements.begin != ends.back() || piece.elements.empty() || piece.elements.end > elements) return false;
-    if (piece.shard >= std::ssize(shards)) return false;
-    if (piece.offset + (piece.elements.size() * size_of(piece.dtype)) > shards[piece.shard].bytes) return false;
+    if (piece.shard >= std::ssize(shards) || piece.elements.size() % std::max(piece.nf4_block, 1) != 0) return false;
+    if (piece.offset + (stored_count(piece) * size_of(piece.dtype)) > shards[piece.shard].bytes) return false;
     ends.back() = piece.elements.end;
   }
   return tile(windows, elements) &&

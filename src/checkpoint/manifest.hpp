@@ -15,6 +15,7 @@
 #include "graph/file_names.hpp"
 #include "graph/parameter.hpp"
 #include "support/error.hpp"
+#include "support/nf4.hpp"
 
 namespace zt {
 
@@ -57,7 +58,14 @@ struct Piece {
   DType dtype = DType::f32;
   bool frozen = false;
   Window window;
+  int nf4_block = 0;  ///< If it is kept as blocks of NF4, which are then taken as words of i32.
 };
+
+/// How many elements of its dtype a Piece or a StoredPiece takes.
+std::int64_t stored_count(const auto& piece) {
+  const std::int64_t values = piece.elements.size();
+  return piece.nf4_block > 0 ? nf4_bytes(values, piece.nf4_block) / size_of(piece.dtype) : values;
+}
 
 struct StoredPiece {
   Range elements;
@@ -65,6 +73,7 @@ struct StoredPiece {
   std::int64_t shard = 0;
   std::int64_t offset = 0;  ///< In bytes, from the start of the shard's file.
   Window window;
+  int nf4_block = 0;
 };
 
 struct SavedTensor {

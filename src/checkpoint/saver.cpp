@@ -67,7 +67,7 @@ class Saver::Work {
   }
 
   void prepare() {
-    if (snapshot_) return;
+    if (snapshot_ || options_.streams) return;
     snapshot_ = std::make_unique<Pages>(trained_.image.bytes);
     page_toucher_.start([this] {
       constexpr std::size_t page_bytes = 4096;
@@ -81,6 +81,11 @@ class Saver::Work {
   void save(const RunState& state, const FillPiece& fill) {
     if (!begin(state, fill)) return;
     confirmed_ = false;
+    if (options_.streams) {
+      stream(trained_, fill);
+      pause_seconds_ = seconds_since(started_);
+      return in_background([this] { finish(); });
+    }
     page_toucher_.cancel();
     if (!snapshot_) snapshot_ = std::make_unique<Pages>(trained_.image.bytes);
     trained_.image.fill({0, trained_.image.bytes}, snapshot_->bytes(), fill);
@@ -172,7 +177,7 @@ class Saver::Work {
 
   void require_finite(const Piece& piece, Elements values) const {
     const DType dtype = piece.kind == weights_kind ? options_.run.dtype : piece.dtype;
-    if (all_finite(values.data, values.dtype, values.count, dtype)) return;
+    if (piece.nf4_block > 0 || all_finite(values.data, values.dtype, values.count, dtype)) return;
     throw RunError("in {}, the {} of {} are not finite, so the run has diverged; {}", name_of(dtype),
                    piece.kind == weights_kind ? "weights" : "moments", piece.name, advice_on_divergence);
   }
@@ -239,7 +244,7 @@ class Saver::Work {
         const Piece& piece = options_.pieces[place.piece];
         if (part.tensors.empty() || part.tensors.back().name != piece.name) part.tensors.push_back({piece.name});
         part.tensors.back().pieces[piece.kind].push_back(
-            {piece.elements, piece.dtype, std::ssize(part.shards), place.bytes.begin, piece.window});
+            {piece.elements, piece.dtype, std::ssize(part.shards), place.bytes.begin, piece.window, piece.nf4_block});
       }
       part.shards.push_back(shard->entry);
     }

@@ -28,6 +28,7 @@ struct SaverOptions {
   std::function<void()> while_waiting;  ///< Called every few milliseconds while a call waits, so that a test can act.
   const Checkpoint* resumed = nullptr;  ///< What the state was loaded from, if that is this run's own.
   const Carried* carried = nullptr;     ///< On one rank.
+  bool streams = false;  ///< Every save is written before it returns, from a few MiB, and none takes a snapshot.
 };
 
 /// All ranks must save the same steps. One thread uses it. A failure to write is a RunError, on the rank that failed.

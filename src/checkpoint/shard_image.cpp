@@ -18,8 +18,9 @@ ShardImage::ShardImage(const std::vector<Piece>& pieces, bool frozen) {
   for (const std::size_t i : order) {
     const Piece& piece = pieces[i];
     stored.push_back({fmt::format("{}/{}/{}:{}", piece.kind, piece.name, piece.elements.begin, piece.elements.end),
-                      stored_name_of(piece.dtype),
-                      {piece.elements.size()}});
+                      piece.nf4_block > 0 ? "I32" : stored_name_of(piece.dtype),
+                      {stored_count(piece)},
+                      {0, stored_count(piece) * size_of(piece.dtype)}});
   }
   header = lay_out_safetensors(stored);
   for (std::size_t i = 0; i < order.size(); ++i) places.push_back({order[i], pieces[order[i]].dtype, stored[i].bytes});

@@ -116,6 +116,15 @@ void check_parallel(ConfigDraft& draft) {
                            key));
 }
 
+void check_products(ConfigDraft& draft) {
+  const PrecisionConfig& precision = draft.config.precision;
+  if (precision.products != Products::fp8 || precision.dtype == DType::bf16 || doubts(draft, {"precision.dtype"}))
+    return;
+  draft.refuse("precision.products",
+               fmt::format(R"(precision.products = "fp8" does not go with {}; set precision.dtype = "bf16")",
+                           name_of(precision.dtype)));
+}
+
 void check_shard_size(ConfigDraft& draft, int replicas) {
   const ZeroConfig& zero = draft.config.zero;
   if (zero.stage == 0 || zero.shard_size == 0 || replicas % zero.shard_size == 0) return;
@@ -221,6 +230,7 @@ void check_keys(ConfigDraft& draft) {
   check_min_lr(draft);
   check_partition(draft);
   check_parallel(draft);
+  check_products(draft);
 }
 
 void fit_to_ranks(ConfigDraft& draft, int world_size) {

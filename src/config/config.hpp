@@ -19,13 +19,17 @@ namespace zt {
 enum class DeviceChoice : std::uint8_t { automatic, cpu, cuda };
 enum class TokenDType : std::uint8_t { uint16, uint32 };
 enum class SpecialTokens : std::uint8_t { text, tokens };
-enum class OptimizerType : std::uint8_t { adamw, sgd };
+enum class OptimizerType : std::uint8_t { adamw, sgd, muon };
 enum class LrScheduleType : std::uint8_t { constant, linear, cosine, wsd };
 enum class WarmupType : std::uint8_t { linear, log };
 enum class Schedule : std::uint8_t { one_f_one_b, gpipe, interleaved, zero_bubble };
 enum class Partition : std::uint8_t { balanced, parameters, uniform, listed };
 enum class CompileMode : std::uint8_t { off, standard, reduce_overhead };
 enum class CheckpointingMode : std::uint8_t { none, selective, full };
+enum class Products : std::uint8_t { dtype, fp8 };
+enum class BaseDType : std::uint8_t { dtype, nf4 };
+/// Where memory is. On a CPU the device's and the host's are the same chips, and are still kept apart.
+enum class Tier : std::uint8_t { device, host, disk };
 
 struct RunConfig {
   std::filesystem::path output_dir;
@@ -89,6 +93,9 @@ struct OptimizerConfig {
   double momentum = 0;
   double weight_decay = 0.1;
   double max_grad_norm = 1;
+  double muon_momentum = 0.95;
+  double muon_least_norm = 1e-7;  ///< No key. Muon divides a direction by its norm, or by this if that is smaller.
+  DType state_dtype = DType::f32;
 };
 
 struct LrScheduleConfig {
@@ -121,6 +128,16 @@ struct PipelineConfig {
   std::vector<int> blocks_per_stage;  ///< For Partition::listed.
 };
 
+struct OffloadConfig {
+  Tier optimizer = Tier::device;
+  Tier weights = Tier::device;
+  Tier activations = Tier::device;
+  std::filesystem::path folder;  ///< Empty for run.output_dir.
+
+  [[nodiscard]] bool moves_parameters() const { return optimizer != Tier::device || weights != Tier::device; }
+  [[nodiscard]] bool moves_any() const { return moves_parameters() || activations != Tier::device; }
+};
+
 struct ExpertsConfig {
   double balance_weight = 0;
 };
@@ -132,6 +149,7 @@ struct PrecisionConfig {
   DType reduce_dtype = DType::f32;
   double initial_loss_scale = 65536;      ///< fp16 only.
   std::int64_t loss_scale_window = 1000;  ///< Steps without an overflow after which the scale doubles.
+  Products products = Products::dtype;
 };
 
 struct CheckpointConfig {
@@ -145,6 +163,7 @@ struct LoraConfig {
   int rank = 8;
   double alpha = 16;
   std::vector<std::string> targets{"q_proj", "v_proj"};
+  BaseDType base_dtype = BaseDType::dtype;
 };
 
 struct LaunchConfig {
@@ -162,6 +181,7 @@ struct Config {
   ZeroConfig zero;
   PipelineConfig pipeline;
   RowRanks parallel;
+  OffloadConfig offload;
   ExpertsConfig experts;
   PrecisionConfig precision;
   CompileMode compile = CompileMode::standard;
@@ -177,6 +197,9 @@ struct Config {
 
   /// The ranks that one row passes through. The world has so many for each data-parallel rank.
   [[nodiscard]] int ranks_per_replica() const { return pipeline.stages * parallel.size(); }
+  [[nodiscard]] const std::filesystem::path& offload_folder() const {
+    return offload.folder.empty() ? run.output_dir : offload.folder;
+  }
   /// Whether a table, such as "model", says what the user meant, so that it is worth checking further.
   [[nodiscard]] bool is_usable(const std::string& table) const { return !refused_tables.contains(table); }
   [[nodiscard]] bool is_set(const std::string& key) const { return origins.contains(key); }

@@ -49,6 +49,12 @@ std::string describe_zero(const Config& config);
 /// " x 2 context x 8 tensor", or nothing.
 std::string describe_parallel(const Config& config);
 
+/// ", optimizer on disk, weights on the host", or nothing.
+std::string describe_offload(const Config& config);
+
+/// "bf16 with fp8 products".
+std::string describe_formats(const Config& config);
+
 /// The resolved config, with absolute paths. It runs as it is, with no notice that the original did not have.
 std::string to_toml(const Config& config);
 

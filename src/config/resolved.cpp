@@ -107,6 +107,10 @@ std::vector<std::string> config_notices(const Config& config, int world_size) {
   if (config.compile == CompileMode::off && config.activation_checkpointing == CheckpointingMode::selective) {
     notices.emplace_back(R"(activation_checkpointing.mode = "selective" runs as "full" under compile.mode = "off")");
   }
+  if (config.compile == CompileMode::off && config.offload.activations != Tier::device &&
+      config.activation_checkpointing == CheckpointingMode::none) {
+    notices.emplace_back(R"(offload.activations runs with full checkpointing under compile.mode = "off")");
+  }
   return notices;
 }
 
@@ -121,6 +125,22 @@ std::string describe_parallel(const Config& config) {
   return (ranks.context > 1 ? fmt::format(" x {} context", ranks.context) : "") +
          (ranks.tensor > 1 ? fmt::format(" x {} tensor", ranks.tensor) : "") +
          (ranks.expert > 1 ? fmt::format(", experts over {}", ranks.expert) : "");
+}
+
+std::string describe_offload(const Config& config) {
+  std::string text;
+  for (const auto& [what, tier] :
+       {std::pair("optimizer", config.offload.optimizer), std::pair("weights", config.offload.weights),
+        std::pair("activations", config.offload.activations)}) {
+    if (tier != Tier::device) text += fmt::format(", {} on {}", what, tier == Tier::host ? "the host" : "disk");
+  }
+  return text;
+}
+
+std::string describe_formats(const Config& config) {
+  return fmt::format("{}{}{}", name_of(config.precision.dtype),
+                     config.precision.products == Products::fp8 ? " with fp8 products" : "",
+                     config.lora && config.lora->base_dtype == BaseDType::nf4 ? " on an NF4 base" : "");
 }
 
 std::string to_toml(const Config& config) {

@@ -124,15 +124,22 @@ void add_batch(Keys& keys, BatchConfig& batch) {
 void add_optimizer(Keys& keys, OptimizerConfig& optimizer) {
   const bool sgd = optimizer.type == OptimizerType::sgd;
   const Idle with_sgd{sgd, R"(with optimizer.type = "sgd")"};
-  keys.add("optimizer.type", choice(optimizer.type, {"adamw", "sgd"}),
-           "The arithmetic of torch.optim.AdamW or torch.optim.SGD.");
+  keys.add("optimizer.type", choice(optimizer.type, {"adamw", "sgd", "muon"}),
+           "The arithmetic of torch.optim's AdamW, SGD or Muon. Muon takes the blocks' matrices, with steps of AdamW's "
+           "size, and leaves the rest to AdamW.");
   keys.add("optimizer.lr", real(optimizer.lr, not_negative), "The learning rate at the end of warm-up.");
   keys.add("optimizer.betas", real_pair(optimizer.betas, below_one), "The decay rates of AdamW's two moments.",
            must_match, with_sgd);
   keys.add("optimizer.eps", real(optimizer.eps, {.low = 1e-30, .high = positive.high}), "Added to AdamW's denominator.",
            must_match, with_sgd);
   keys.add("optimizer.momentum", real(optimizer.momentum, below_one), "SGD's momentum.", must_match,
-           {!sgd, R"(with optimizer.type = "adamw")"});
+           {!sgd, R"(unless optimizer.type = "sgd")"});
+  keys.add("optimizer.muon_momentum", real(optimizer.muon_momentum, below_one), "Muon's Nesterov momentum.", must_match,
+           {optimizer.type != OptimizerType::muon, R"(unless optimizer.type = "muon")"});
+  keys.add(
+      "optimizer.state_dtype", choice(optimizer.state_dtype, {"fp32", "bf16"}),
+      "Of the moments. bf16 is rounded at random, by the seed, the step and the element; master weights stay fp32.",
+      may_differ, {sgd && optimizer.momentum == 0, "for SGD without momentum, which has no state"});
   keys.add("optimizer.weight_decay", real(optimizer.weight_decay, not_negative),
            "Applies to tensors of two or more dimensions.");
   keys.add("optimizer.max_grad_norm", real(optimizer.max_grad_norm, not_negative),
@@ -165,7 +172,8 @@ void add_lr_schedule(Keys& keys, LrScheduleConfig& schedule) {
            {constant && !warms_up, "in a constant schedule without warm-up"});
 }
 
-void add_zero(Keys& keys, ZeroConfig& zero) {
+void add_zero(Keys& keys, ZeroConfig& zero, const OffloadConfig& offload) {
+  const bool weights_by_unit = zero.stage == 3 || offload.weights != Tier::device;
   keys.add("zero.stage", whole(zero.stage, 0, 3),
            "What is sharded among data-parallel ranks: nothing (0), optimizer state (1), also gradients (2), also "
            "parameters (3).",
@@ -176,19 +184,23 @@ void add_zero(Keys& keys, ZeroConfig& zero) {
            may_differ, {zero.stage == 0, "at ZeRO stage 0", true});
   keys.add("zero.round_robin_gradients", flag(zero.round_robin_gradients),
            "Deals whole tensors to their owners in turn. Otherwise each bucket is cut into equal slices.", may_differ,
-           {zero.stage == 0 || zero.stage == 3, "at ZeRO stages 0 and 3", true});
+           {zero.stage == 0 || weights_by_unit, "at ZeRO stages 0 and 3, or with offloaded weights", true});
   keys.add("zero.overlap_comm", flag(zero.overlap_comm),
            "Transfers run beside compute (at stages 0 and 1, in the last micro-batch). Otherwise each is awaited at "
            "once.",
            may_differ);
   keys.add("zero.contiguous_gradients", flag(zero.contiguous_gradients),
            "Gradients are written into flat buckets, one collective each. Otherwise each tensor has its own.",
-           may_differ, {zero.stage <= 1, "at ZeRO stages 0 and 1, which keep one flat buffer", true});
+           may_differ,
+           {zero.stage <= 1 && offload.optimizer == Tier::device, "at ZeRO stages 0 and 1, which keep one flat buffer",
+            true});
   keys.add("zero.reduce_bucket_size", whole(zero.reduce_bucket_size, 1, most_steps),
            "The most elements in one collective.", may_differ);
   keys.add("zero.prefetch_units", whole(zero.prefetch_units, 0, 1024),
-           "How many units (the embedding, a block, the head) are gathered ahead of the one that runs.", may_differ,
-           {zero.stage != 3 || !zero.overlap_comm, "below ZeRO stage 3, or without overlapping transfers", true});
+           "How many units (the embedding, a block, the head) are gathered, or fetched from the host, ahead of the one "
+           "that runs.",
+           may_differ,
+           {!weights_by_unit || !zero.overlap_comm, "below ZeRO stage 3, or without overlapping transfers", true});
 }
 
 void add_pipeline(Keys& keys, PipelineConfig& pipeline) {
@@ -219,10 +231,25 @@ void add_parallel(Keys& keys, RowRanks& parallel) {
            may_differ);
 }
 
+void add_offload(Keys& keys, OffloadConfig& offload) {
+  keys.add("offload.optimizer", choice(offload.optimizer, {"none", "host", "disk"}),
+           "Where master weights and moments are kept. The host then holds the gradients, and takes the step.",
+           may_differ);
+  keys.add("offload.weights", choice(offload.weights, {"none", "host"}),
+           "Each unit's weights are fetched from there for each use.", may_differ);
+  keys.add("offload.activations", choice(offload.activations, {"none", "host"}),
+           "What the forward pass keeps waits there for the backward pass.", may_differ);
+  keys.add("offload.folder", path(offload.folder),
+           "A folder on each node's own fast disk; by default run.output_dir. Nothing is left in it.", may_differ,
+           {offload.optimizer != Tier::disk, R"(unless offload.optimizer = "disk")"});
+}
+
 void add_precision(Keys& keys, PrecisionConfig& precision) {
   const Idle unless_fp16{precision.dtype != DType::f16, R"(unless precision.dtype = "fp16")"};
   keys.add("precision.dtype", dtype(precision.dtype),
-           "Of weights and activations. Master weights and moments stay fp32; fp16 has a dynamic loss scale.",
+           "Of weights and activations. Master weights stay fp32; fp16 has a dynamic loss scale.", may_differ);
+  keys.add("precision.products", choice(precision.products, {"dtype", "fp8"}),
+           "fp8 rounds the operands of the blocks' linear layers in training, for GPUs from sm_89 on. It needs bf16.",
            may_differ);
   keys.add(
       "precision.tf32", flag(precision.tf32),
@@ -266,6 +293,8 @@ void add_lora(Keys& keys, LoraConfig& lora) {
   keys.add("lora.alpha", real(lora.alpha, positive), "The factors' product is scaled by alpha / rank.");
   keys.add("lora.targets", words(lora.targets, false),
            "The linear layers that get factors, by the end of their names.");
+  keys.add("lora.base_dtype", choice(lora.base_dtype, {"dtype", "nf4"}),
+           "nf4 keeps the blocks' frozen matrices in 4.5 bits an element (QLoRA), as bitsandbytes rounds them.");
 }
 
 void add_launch(Keys& keys, LaunchConfig& launch) {
@@ -295,6 +324,7 @@ std::span<const TableHelp> tables() {
        "How a row and a block are split: ranks = pipeline.stages x data-parallel x context x tensor. No key changes "
        "the "
        "result beyond rounding."},
+      {"offload", "What is kept off the device. No key changes the result beyond rounding."},
       {"experts", "For models with routed experts."},
       {"precision", "Number formats."},
       {"compile", "How each unit of the model runs."},
@@ -314,9 +344,10 @@ std::vector<Key> keys_of(Config& config) {
   add_batch(keys, config.batch);
   add_optimizer(keys, config.optimizer);
   add_lr_schedule(keys, config.lr_schedule);
-  add_zero(keys, config.zero);
+  add_zero(keys, config.zero, config.offload);
   add_pipeline(keys, config.pipeline);
   add_parallel(keys, config.parallel);
+  add_offload(keys, config.offload);
   keys.add(
       "experts.balance_weight", real(config.experts.balance_weight, not_negative),
       "The weight in the gradient of the loss that evens out the experts' load. It is no part of the logged loss.");

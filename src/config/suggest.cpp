@@ -65,6 +65,8 @@ constexpr auto other_keys = std::to_array<ForeignKey>({
     {"save_steps", "checkpoint.every"},
     {"eval_steps", "run.eval_every"},
     {"lora.r", "lora.rank"},
+    {"load_in_4bit", "lora.base_dtype"},
+    {"fp8", "precision.products"},
     {"lora_alpha", "lora.alpha"},
     {"target_modules", "lora.targets"},
 });
@@ -124,9 +126,9 @@ Suggestion suggest_key(const std::string& unknown) {
             fmt::format("it is DeepSpeed's, and ours is {}{}{} (zerotrain import-deepspeed converts a whole file)",
                         foreign->ours, foreign->value.empty() ? "" : " = ", foreign->value)};
   }
-  if (unknown.find("offload") != std::string::npos) {
-    return {"",
-            "remove it: nothing is offloaded; to save memory, raise zero.stage or set activation_checkpointing.mode"};
+  if (unknown.find("offload") != std::string::npos && table_of(unknown) != "offload") {
+    const char* ours = unknown.find("param") != std::string::npos ? "offload.weights" : "offload.optimizer";
+    return {ours, fmt::format("offloading has a table of its own, as in {} = \"host\"", ours)};
   }
   std::string key = likeliest_key(unknown);
   // Some of our tables have the names of DeepSpeed's.

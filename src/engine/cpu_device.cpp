@@ -18,6 +18,13 @@
 namespace zt {
 namespace {
 
+void* allocate_aligned(std::int64_t bytes) {
+  void* memory = nullptr;
+  if (::posix_memalign(&memory, alignment_bytes, bytes) == 0) return memory;
+  throw RunError("out of memory while allocating {}; run with --dry-run --device-memory SIZE for settings that fit",
+                 format_bytes(bytes));
+}
+
 /// Serves all of the process's CPU tensors, LibTorch's included, and counts them. LibTorch has room for one.
 class CountingAllocator final : public c10::Allocator {
  public:
@@ -43,11 +50,7 @@ class CountingAllocator final : public c10::Allocator {
  private:
   void* acquire(std::size_t bytes) {
     // The size stands in a header, so that what is counted does not depend on how malloc rounds.
-    void* header = nullptr;
-    if (::posix_memalign(&header, alignment_bytes, alignment_bytes + bytes) != 0) {
-      throw RunError("out of memory while allocating {}; run with --dry-run --device-memory SIZE for settings that fit",
-                     format_bytes(static_cast<std::int64_t>(bytes)));
-    }
+    void* const header = allocate_aligned(alignment_bytes + static_cast<std::int64_t>(bytes));
     const std::int64_t live = live_bytes_ += *new (header) std::int64_t(static_cast<std::int64_t>(bytes));
     std::int64_t peak = peak_bytes_;
     while (live > peak && !peak_bytes_.compare_exchange_weak(peak, live)) {
@@ -94,9 +97,8 @@ void side_by_side(int threads, int parts, const std::function<void(int)>& work) 
 
 class CpuDevice final : public Device {
  public:
-  explicit CpuDevice(int threads) : threads_(threads) {
+  explicit CpuDevice(int threads) : threads_(threads), kernels_(make_host_kernels(threads)) {
     at::set_num_threads(threads);
-    kernels_ = make_cpu_kernels({.threads = threads, .parallel_for = std::bind_front(side_by_side, threads)});
   }
 
   [[nodiscard]] DeviceAddress address() const override { return {}; }
@@ -116,6 +118,20 @@ class CpuDevice final : public Device {
   void upload(std::span<const std::byte> from, void* into) override { std::memcpy(into, from.data(), from.size()); }
   void download(const void* from, std::span<std::byte> into) override { std::memcpy(into.data(), from, into.size()); }
   void synchronize() override {}
+
+  std::shared_ptr<std::byte> allocate_on_host(std::int64_t bytes) override {
+    auto* data = static_cast<std::byte*>(allocate_aligned(bytes));
+    prefer_huge_pages(data, bytes);
+    return {data, std::free};
+  }
+  Kernels& host_kernels() override { return *kernels_; }
+  MoveId start(const Move& move) override {
+    const Matrix into = as_row(move.into);
+    if (into.columns > 0) kernels_->run(CombineArgs{into, as_row(move.from), move.adds ? into : Matrix{}});
+    return {};
+  }
+  void wait(MoveId /*move*/) override {}
+
   void replay(std::span<const std::uintptr_t> /*key*/, const std::function<void()>& work) override { work(); }
 
  private:
@@ -125,6 +141,10 @@ class CpuDevice final : public Device {
 };
 
 }  // namespace
+
+std::unique_ptr<Kernels> make_host_kernels(int threads) {
+  return make_cpu_kernels({.threads = threads, .parallel_for = std::bind_front(side_by_side, threads)});
+}
 
 std::unique_ptr<Device> make_cpu_device(int threads) { return std::make_unique<CpuDevice>(threads); }
 

@@ -25,8 +25,16 @@ struct AllocatorCounts {
   std::int64_t allocations = 0;  ///< Likewise.
 };
 
+/// A copy between the device's memory and what Device::allocate_on_host gave. It converts, and may add.
+struct Move {
+  Elements from, into;
+  bool to_host = false;
+  bool adds = false;  ///< Only to the host.
+};
+using MoveId = Id<struct MoveTag>;
+
 /// All that differs between a CPU and a GPU, apart from the communicator. Work is queued in order on one stream.
-/// The host reaches device memory only through `upload` and `download`.
+/// The host reaches device memory only through `upload`, `download` and moves.
 class Device {
  public:
   Device() = default;
@@ -53,10 +61,22 @@ class Device {
   virtual void download(const void* from, std::span<std::byte> into) = 0;
   virtual void synchronize() = 0;
 
+  /// Uninitialised memory for what is offloaded, which is no part of the counts.
+  virtual std::shared_ptr<std::byte> allocate_on_host(std::int64_t bytes) = 0;
+  /// For that memory. They run at once, so the device must have finished with it.
+  virtual Kernels& host_kernels() = 0;
+  /// Starts a move behind the work queued so far, and beside what follows. Each is awaited once.
+  virtual MoveId start(const Move& move) = 0;
+  /// Makes the later work follow a move. On a GPU this does not block the host.
+  virtual void wait(MoveId move) = 0;
+
   /// Does `work`, which must queue the same kernels on the same addresses whenever `key` is the same.
   /// A GPU records it as a graph and replays that.
   virtual void replay(std::span<const std::uintptr_t> key, const std::function<void()>& work) = 0;
 };
+
+/// The CPU's kernels, on `threads` threads.
+std::unique_ptr<Kernels> make_host_kernels(int threads);
 
 /// The host, computing on `threads` threads.
 std::unique_ptr<Device> make_cpu_device(int threads);

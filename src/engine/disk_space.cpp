@@ -1,6 +1,11 @@
 #include "engine/disk_space.hpp"
 
+#include <linux/magic.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <map>
 
 #include "checkpoint/checkpoint.hpp"
 #include "support/folders.hpp"
@@ -17,11 +22,19 @@ struct Sizes {
 };
 
 Sizes sizes_of(const Job& job) {
-  const std::int64_t copies = 1 + std::ssize(job.plan.optimizer_state);
-  const ParameterCount count = count_parameters(job.model.parameters);
   const std::int64_t width = size_of(job.config.precision.dtype);
-  return {count.trainable * copies * size_of(DType::f32), ((count.all - count.trainable) * width) + job.carried_bytes,
-          (count.all * width) + job.carried_bytes};
+  Sizes sizes{0, job.carried_bytes, (count_parameters(job.model.parameters).all * width) + job.carried_bytes};
+  for (const StagePlan& stage : job.plan.stages) {
+    for (const Group& group : stage.layout.groups) {
+      if (group.shared && &stage != job.plan.stages.data()) continue;
+      std::int64_t bytes = group.trainable ? size_of(DType::f32) : width;
+      for (const BufferId moment : group.residents.optimizer) bytes += size_of(stage.buffers[moment].dtype);
+      bytes *= job.plan.mesh.size(group.sharding.windows);
+      for (const Placement& placement : group.placements)
+        (group.trainable ? sizes.checkpoint_bytes : sizes.shared_bytes) += placement.elements.size() * bytes;
+    }
+  }
+  return sizes;
 }
 
 /// What a killed job has left in `folder`, and the next start removes.
@@ -37,9 +50,13 @@ std::int64_t leftover_bytes(const fs::path& folder) {
   return bytes;
 }
 
+fs::path nearest_existing(fs::path path) {
+  while (!is_present(path)) path = path.parent_path();
+  return path;
+}
+
 std::optional<std::int64_t> free_bytes(const fs::path& folder) {
-  fs::path existing = folder;
-  while (!is_present(existing)) existing = existing.parent_path();
+  const fs::path existing = nearest_existing(folder);
   std::error_code error;
   const fs::space_info space = fs::space(existing, error);
   // Mounts of object stores report no size, or an absurd one.
@@ -47,9 +64,34 @@ std::optional<std::int64_t> free_bytes(const fs::path& folder) {
   return static_cast<std::int64_t>(space.available) + leftover_bytes(folder) + leftover_bytes(folder / "checkpoints");
 }
 
+std::optional<DiskShortage> offload_shortage(const Job& job) {
+  if (job.config.offload.optimizer != Tier::disk) return std::nullopt;
+  const fs::path& folder = job.config.offload_folder();
+  const std::string where =
+      fmt::format("{}: offload.folder, {},", job.config.origin("offload.folder"), folder.string());
+  const fs::path existing = nearest_existing(folder);
+  if (!is_folder(existing) || ::access(existing.c_str(), W_OK) != 0)
+    return DiskShortage{true, fmt::format("{} is no folder that you may write in; choose another", where)};
+  std::map<int, std::int64_t> by_node;
+  std::int64_t need = 0;
+  for (const RankPrediction& rank : predict(job.plan, job.config, job.profile(), job.cuda()).ranks)
+    need = std::max(need, by_node[rank.rank / job.config.launch.nproc_per_node] += rank.disk_bytes);
+  if (const std::optional<std::int64_t> free = free_bytes(folder); free && need > *free) {
+    return DiskShortage{
+        true,
+        fmt::format("{} has {} of free space, and the optimizer's state needs {}; free some space, or choose another",
+                    where, format_bytes(*free), format_bytes(need))};
+  }
+  struct statfs system{};
+  if (::statfs(existing.c_str(), &system) != 0 || system.f_type != TMPFS_MAGIC) return std::nullopt;
+  return DiskShortage{false,
+                      fmt::format("{} is kept in memory (tmpfs), so it saves none; choose one on a disk", where)};
+}
+
 }  // namespace
 
 std::optional<DiskShortage> disk_shortage(const Job& job, bool fresh) {
+  if (auto found = offload_shortage(job)) return found;
   const fs::path& folder = job.config.run.output_dir;
   const CheckpointConfig& config = job.config.checkpoint;
   const std::vector<std::int64_t> saved = fresh ? std::vector<std::int64_t>{} : checkpoint_steps(folder);

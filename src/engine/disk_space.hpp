@@ -1,6 +1,6 @@
 #pragma once
 
-// Whether output_dir's disk has room for what a job will write.
+// Whether the disks of output_dir and offload.folder have room for what a job will write.
 
 #include <optional>
 #include <string>

@@ -83,10 +83,6 @@ void Executor::run_span() {
   }
 }
 
-Team Executor::team_of(Axes axes) const {
-  return static_cast<Team>(std::ranges::find(parts_.plan.teams, axes) - parts_.plan.teams.begin());
-}
-
 void Executor::execute(const Redistribute& transfer) {
   const auto elements = [&](const BufferSlice& slice) {
     return Elements{static_cast<std::byte*>(parts_.state.buffer(slice.buffer).data) + slice.bytes.begin, transfer.dtype,
@@ -97,8 +93,8 @@ void Executor::execute(const Redistribute& transfer) {
   const int ranks = parts_.plan.mesh.size(transfer.axes);
   equal_bounds_.clear();
   for (int rank = 0; rank <= ranks; ++rank) equal_bounds_.push_back(std::max(from.count, into.count) / ranks * rank);
-  const Team team = team_of(transfer.axes);
-  Ticket& ticket = tickets_[transfer.transfer];
+  const Team team = team_of(parts_.plan, transfer.axes);
+  auto& ticket = tickets_[transfer.transfer];
   switch (transfer.kind) {
     case Redistribution::Kind::all_gather:
       ticket = parts_.communicator->all_gather(team, from, into, equal_bounds_);
@@ -118,10 +114,10 @@ void Executor::execute(const Redistribute& transfer) {
 }
 
 void Executor::execute(const Collective& collective) {
-  const Team team = team_of(collective.axes);
+  const Team team = team_of(parts_.plan, collective.axes);
   const Elements data = parts_.state.view(collective.bucket, collective.data);
   const std::vector<std::int64_t>& bounds = layout_.buckets[collective.bucket].bounds;
-  Ticket& ticket = tickets_[collective.transfer];
+  auto& ticket = tickets_[collective.transfer];
   switch (collective.kind) {
     case Collective::Kind::all_gather:
       ticket =
@@ -138,10 +134,17 @@ void Executor::execute(const Collective& collective) {
 }
 
 void Executor::execute(const Copy& copy) {
-  const Matrix into = as_row(parts_.state.view(copy.bucket, copy.into));
-  if (into.columns == 0) return;
-  parts_.device.kernels().run(
-      CombineArgs{into, as_row(parts_.state.view(copy.bucket, copy.from)), copy.adds ? into : Matrix{}});
+  const auto side = [&](const BucketView& view) {
+    return copy.bucket ? parts_.state.view(copy.bucket, view) : parts_.state.buffer(view.buffer);
+  };
+  const Elements from = side(copy.from);
+  const Elements into = side(copy.into);
+  if (copy.transfer) {
+    const bool to_host = parts_.state.stage().buffers[copy.into.buffer].tier == Tier::host;
+    tickets_[copy.transfer] = parts_.device.start({from, into, to_host, copy.adds});
+  } else if (into.count > 0) {
+    parts_.device.kernels().run(CombineArgs{as_row(into), as_row(from), copy.adds ? as_row(into) : Matrix{}});
+  }
 }
 
 void Executor::execute(const Exchange& exchange) {
@@ -155,7 +158,15 @@ void Executor::execute(const Exchange& exchange) {
   tickets_[exchange.transfer] = parts_.communicator->exchange(Team::pipeline, sends_, receives_);
 }
 
-void Executor::execute(const Wait& wait) { parts_.communicator->wait(tickets_[wait.transfer]); }
+void Executor::execute(const Wait& wait) {
+  const auto& ticket = tickets_[wait.transfer];
+  const auto* move = std::get_if<MoveId>(&ticket);
+  move != nullptr ? parts_.device.wait(*move) : parts_.communicator->wait(std::get<Ticket>(ticket));
+}
+
+Team team_of(const Plan& plan, Axes axes) {
+  return static_cast<Team>(std::ranges::find(plan.teams, axes) - plan.teams.begin());
+}
 
 Teams teams_of(const Plan& plan, int rank) {
   Teams teams;

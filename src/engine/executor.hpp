@@ -17,7 +17,9 @@ using Observer = std::function<void(const Program& program, int index)>;
 struct StepActions {
   double* loss_sum = nullptr;  ///< On the device.
   std::function<void()> agree;
-  std::function<void(BucketId)> update;
+  std::function<void(const Momentum&)> momentum;
+  std::function<void(const Orthogonalise&)> orthogonalise;
+  std::function<void(const Update&)> update;
   NextToken sampling;
   double* balance_sums = nullptr;
 };
@@ -50,10 +52,11 @@ class Executor {
   void execute(const Wait& wait);
   void execute(const Release& /*release*/) {}
   void execute(const Agree& /*agree*/) { actions_->agree(); }
-  void execute(const Update& update) { actions_->update(update.bucket); }
+  void execute(const Update& update) { actions_->update(update); }
+  void execute(const Momentum& momentum) { actions_->momentum(momentum); }
+  void execute(const Orthogonalise& batch) { actions_->orthogonalise(batch); }
 
   void run_span();
-  [[nodiscard]] Team team_of(Axes axes) const;
   [[nodiscard]] Elements parameter_in(ParamId parameter, BufferId group) const;
 
   Parts parts_;
@@ -61,7 +64,7 @@ class Executor {
   const StepActions* actions_ = nullptr;
   Table<ParamId, Range> places_;  ///< Each parameter's range in its group.
   Table<ParamId, ParameterMemory> parameters_;
-  Table<TransferId, Ticket> tickets_;
+  Table<TransferId, std::variant<Ticket, MoveId>> tickets_;
   // Kept between instructions, so that a steady step allocates nothing.
   UnitCall call_;
   std::vector<std::uintptr_t> replay_key_;
@@ -71,5 +74,6 @@ class Executor {
 
 /// The teams that a rank of the plan communicates in.
 Teams teams_of(const Plan& plan, int rank);
+Team team_of(const Plan& plan, Axes axes);
 
 }  // namespace zt

@@ -54,6 +54,7 @@ TokenIds tokenizer_ids(const Config& config) {
 std::optional<std::string> adapter_notice(const Job& job) {
   if (!job.config.lora) return std::nullopt;
   std::vector<std::string> keys;
+  if (job.config.lora->base_dtype == BaseDType::nf4) keys.emplace_back("lora.base_dtype");
   for (const auto& [key, value] : job.config.model.keys) {
     if (key.find("drop") != std::string::npos) continue;  // Serving has no dropout.
     Config without = job.config;
@@ -65,8 +66,10 @@ std::optional<std::string> adapter_notice(const Job& job) {
   if (keys.empty()) return std::nullopt;
   return fmt::format(
       "an adapter cannot carry {}, so adapter/ on the base is another model than the one that is trained; "
-      "serve final/, or load the base with the config.json in final/",
-      fmt::join(keys, " and "));
+      "serve final/, or load the base {}",
+      fmt::join(keys, " and "),
+      keys == std::vector<std::string>{"lora.base_dtype"} ? "in NF4, without double quantisation"
+                                                          : "with the config.json in final/");
 }
 
 bool open_model(Job& job, Fetch fetch, Problems& problems) {
@@ -129,6 +132,12 @@ std::optional<GpuTarget> gpu_target(const Config& config, const JobRequest& requ
   if (!cuda) return std::nullopt;
   if (survey.gpus.empty()) return GpuTarget{.deterministic = config.run.deterministic};
   const Gpu& first = survey.gpus.front();
+  if (config.precision.products == Products::fp8 && first.compute_capability < first_with_fp8 &&
+      request.data_mode != DataMode::inspect) {
+    throw InputError(
+        R"({}: precision.products = "fp8" needs compute capability 8.9 or later, and the {} has {}.{}; remove that key)",
+        config.origin("precision.products"), first.name, first.compute_capability / 10, first.compute_capability % 10);
+  }
   return GpuTarget{first.compute_capability, first.multiprocessors, config.run.deterministic};
 }
 

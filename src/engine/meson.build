@@ -5,14 +5,17 @@ engine_core_sources = files(
   'executor.cpp',
   'job.cpp',
   'optimizer.cpp',
+  'orthogonaliser.cpp',
   'rank_devices.cpp',
   'rank_state.cpp',
   'run_start.cpp',
   'segments.cpp',
   'speed_notices.cpp',
+  'spill_file.cpp',
   'step_trace.cpp',
   'trainer.cpp',
   'training.cpp',
+  'verdict.cpp',
 )
 engine_uses = [comm_dep, cpu_kernels_dep, checkpoint_dep, data_dep, report_dep, models_dep]
 # These see LibTorch's headers.

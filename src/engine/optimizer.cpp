@@ -3,83 +3,128 @@
 #include <algorithm>
 #include <cmath>
 
-#include "checkpoint/finite.hpp"
-
 namespace zt {
 namespace {
 
-constexpr double smallest_loss_scale = 1;
-/// The scale reaches the kernels as a float, and a run with vanishing gradients would double it for ever.
-constexpr double largest_loss_scale = 0x1p100;
+constexpr std::int64_t disk_piece_elements = std::int64_t{1} << 18U;
+constexpr std::int64_t disk_array_bytes = disk_piece_elements * size_of(DType::f32);
+constexpr std::int64_t disk_arrays = 1 + std::ssize(moment_kinds);
 
 }  // namespace
 
-double first_loss_scale(const PrecisionConfig& precision) {
-  return precision.dtype == DType::f16 ? precision.initial_loss_scale : 1;
+Optimizer::Optimizer(const Config& config, const RankState& memory, Device& device)
+    : config_(config), memory_(memory), device_(device) {
+  if (memory.spill_file() != nullptr) from_disk_ = device.allocate_on_host(2 * disk_arrays * disk_array_bytes);
 }
 
-Verdict judge_step(const Config& config, const RunState& state, double loss, double scaled_squares) {
-  Verdict verdict{.loss = loss, .grad_norm = std::sqrt(scaled_squares) / state.loss_scale};
-  if (!std::isfinite(loss) || !std::isfinite(verdict.grad_norm)) {
-    const bool in_fp16 = config.precision.dtype == DType::f16;
-    verdict.skipped = in_fp16 && state.loss_scale > smallest_loss_scale;
-    if (verdict.skipped) return verdict;
-    throw RunError("step {}: the {} is not finite ({}), so the run stops with the weights untouched; {}{}",
-                   state.step + 1, std::isfinite(loss) ? "gradient norm" : "loss",
-                   std::isfinite(loss) ? verdict.grad_norm : loss,
-                   in_fp16 ? R"(fp16 overflows even without loss scaling: try precision.dtype = "bf16", or )" : "",
-                   advice_on_divergence);
+double Optimizer::add_squares(double* on_device) {
+  const bool on_host = config_.offload.optimizer != Tier::device;
+  if (on_host) device_.synchronize();
+  Kernels& kernels = on_host ? device_.host_kernels() : device_.kernels();
+  double squares = 0;
+  for (const StateSlice& slice : memory_.counted()) {
+    if (slice.gradient) kernels.run(AddSquaresArgs{slice.gradient.elements, on_host ? &squares : on_device});
   }
-  verdict.gradient_scale = 1 / state.loss_scale;
-  if (const double limit = config.optimizer.max_grad_norm; limit > 0) {
-    // The 1e-6 is clip_grad_norm_'s.
-    verdict.gradient_scale *= std::min(1.0, limit / (verdict.grad_norm + 1e-6));
-  }
-  return verdict;
+  return squares;
 }
 
-Verdict verdict_without_labels() { return {.loss = std::nan(""), .skipped = true, .without_labels = true}; }
-
-RunState after_step(const Config& config, RunState state, const Verdict& verdict) {
-  ++state.step;
-  state.samples_consumed += config.batch.global_size;
-  if (verdict.without_labels) return state;
-  if (verdict.skipped) {
-    state.loss_scale = std::max(state.loss_scale / 2, smallest_loss_scale);
-    state.steps_since_scale_change = 0;
-    return state;
-  }
-  ++state.updates;
-  if (config.precision.dtype == DType::f16 && ++state.steps_since_scale_change >= config.precision.loss_scale_window) {
-    state.loss_scale = std::min(state.loss_scale * 2, largest_loss_scale);
-    state.steps_since_scale_change = 0;
-  }
-  return state;
+RandomRounding Optimizer::rounding_for(const StateSlice& slice, const OptimizerStep& step) const {
+  if (config_.optimizer.state_dtype != DType::bf16) return {};
+  const Window& window = slice.window;
+  expect(std::ssize(window.runs) <= RandomRounding::most_runs, "a window has few runs in its period");
+  RandomRounding rounding{mix(mix(mix(config_.run.seed, "rounding"), slice.tensor->name), step.number),
+                          slice.places.begin, window.period, window.count_before(window.period)};
+  std::ranges::copy(window.runs, rounding.runs.begin());
+  return rounding;
 }
 
-void update_slices(Kernels& kernels, const OptimizerConfig& optimizer, const Parameters& parameters,
-                   std::span<const StateSlice> slices, const Verdict& verdict, double lr, std::int64_t update) {
-  const bool adamw = optimizer.type == OptimizerType::adamw;
-  for (const StateSlice& slice : slices) {
-    const auto state = [&](std::size_t i) { return i < slice.optimizer.size() ? slice.optimizer[i] : Elements{}; };
-    const UpdateArgs args{.master = slice.master,
-                          .weights = slice.weights.data == slice.master.data ? Elements{} : slice.weights,
-                          .gradient = slice.gradient,
-                          .first_moment = state(0),
-                          .second_moment = state(1),
-                          .gradient_scale = static_cast<float>(verdict.gradient_scale),
-                          .lr = lr,
-                          .weight_decay = parameters[slice.parameter].decays() ? optimizer.weight_decay : 0,
-                          .beta1 = adamw ? optimizer.betas[0] : optimizer.momentum,
-                          .beta2 = optimizer.betas[1],
-                          .eps = optimizer.eps,
-                          .step = update};
-    if (adamw) {
-      kernels.run(AdamwArgs{args});
-    } else {
-      kernels.run(SgdArgs{args});
+template <class Work>
+void Optimizer::in_reach(const StateSlice& slice, bool with_master, bool with_moments, const Work& work) {
+  const Tier tier = slice.master.tier;
+  if (tier != Tier::disk) return work(tier == Tier::host ? device_.host_kernels() : device_.kernels(), slice);
+  StateSlice part = slice;
+  for (std::int64_t begin = 0; begin < slice.places.size(); begin += disk_piece_elements) {
+    const Range range{begin, std::min(begin + disk_piece_elements, slice.places.size())};
+    part.places = range.shifted(slice.places.begin);
+    part.weights = slice.weights.slice(range);
+    part.gradient = slice.gradient.slice(range);
+    std::array<Located, disk_arrays> stored;
+    std::array<Located*, disk_arrays> staged{&part.master, part.moments.data(), &part.moments.back()};
+    if (with_master) stored.front() = slice.master.slice(range);
+    for (std::size_t i = 0; with_moments && i < moment_kinds.size(); ++i)
+      stored.at(i + 1) = slice.moments.at(i).slice(range);
+    turn_ = 1 - turn_;
+    for (std::int64_t i = 0; i < disk_arrays; ++i) {
+      if (!stored.at(i)) continue;
+      std::byte* const room = from_disk_.get() + (((turn_ * disk_arrays) + i) * disk_array_bytes);
+      *staged.at(i) = {{room, stored.at(i).elements.dtype, range.size()}, Tier::host};
+      memory_.read(stored.at(i), room);
+    }
+    // The piece before this one has had the time of those reads to leave, and the next one takes its room.
+    if (!moves_.empty()) {
+      await_moves();
+      device_.synchronize();
+    }
+    work(device_.host_kernels(), part);
+    for (std::int64_t i = 0; i < disk_arrays; ++i) {
+      if (stored.at(i)) memory_.write(staged.at(i)->elements.data, stored.at(i));
     }
   }
+}
+
+void Optimizer::apply(const Momentum& momentum, const OptimizerStep& step) {
+  for (const StateSlice& slice : memory_.owned(momentum.bucket)) {
+    in_reach(slice, false, true, [&](Kernels& kernels, const StateSlice& part) {
+      kernels.run(MomentumArgs{direction_in(part.gradient.elements), part.gradient.elements,
+                               part.moments.front().elements, static_cast<float>(step.gradient_scale),
+                               config_.optimizer.muon_momentum, rounding_for(part, step)});
+    });
+  }
+}
+
+void Optimizer::apply(const Update& update, const OptimizerStep& step) {
+  const OptimizerConfig& optimizer = config_.optimizer;
+  const bool orthogonalised = memory_.stage().layout.group_of(update.bucket).sharding.orthogonalised;
+  const bool sgd = optimizer.type == OptimizerType::sgd;
+  const auto update_part = [&](Kernels& kernels, const StateSlice& part) {
+    const bool beside = part.weights.tier == part.gradient.tier;
+    const Elements master = part.master.elements;
+    UpdateArgs args{.master = master,
+                    .weights = beside && part.weights.elements.data != master.data ? part.weights.elements : Elements{},
+                    .gradient = part.gradient.elements,
+                    .lr = step.lr,
+                    .weight_decay = part.parameter->decays() ? optimizer.weight_decay : 0};
+    if (orthogonalised) {
+      // This gives the step the size of AdamW's.
+      const std::int64_t columns = part.tensor->shape.back();
+      const std::int64_t longer = std::max(columns, part.tensor->whole_elements() / part.tensor->matrices / columns);
+      args.gradient_scale = static_cast<float>(0.2 * std::sqrt(static_cast<double>(longer)));
+      args.gradient = direction_in(args.gradient);
+    } else {
+      args.first_moment = part.moments.front() ? part.moments.front().elements : Elements{};
+      args.second_moment = part.moments.back() ? part.moments.back().elements : Elements{};
+      args.gradient_scale = static_cast<float>(step.gradient_scale);
+      args.beta1 = sgd ? optimizer.momentum : optimizer.betas[0];
+      args.beta2 = optimizer.betas[1];
+      args.eps = optimizer.eps;
+      args.step = step.number;
+      args.rounding = rounding_for(part, step);
+    }
+    orthogonalised || sgd ? kernels.run(SgdArgs{args}) : kernels.run(AdamwArgs{args});
+    if (!beside) moves_.push_back(device_.start({master, part.weights.elements, part.weights.tier == Tier::host}));
+  };
+  for (const StateSlice& slice : memory_.owned(update.bucket)) in_reach(slice, true, !orthogonalised, update_part);
+  await_moves();
+  if (from_disk_) device_.synchronize();
+}
+
+void Optimizer::await_moves() {
+  for (const MoveId move : moves_) device_.wait(move);
+  moves_.clear();
+}
+
+void Optimizer::finish() {
+  if (memory_.spill_file() != nullptr) memory_.spill_file()->sync();
 }
 
 }  // namespace zt

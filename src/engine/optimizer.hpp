@@ -1,40 +1,52 @@
 #pragma once
 
-// What follows from a step's loss and norm: clipping, the loss scale, and the update itself.
+#include <cstdint>
+#include <memory>
+#include <vector>
 
-#include <span>
-
-#include "checkpoint/manifest.hpp"
 #include "config/config.hpp"
 #include "engine/rank_state.hpp"
-#include "kernels/kernels.hpp"
 
 namespace zt {
 
-/// Every rank derives it from the same sums, so all decide alike.
-struct Verdict {
-  double loss = 0;
-  double grad_norm = 0;
-  bool skipped = false;         ///< The weights and the optimizer stay as they were.
-  bool without_labels = false;  ///< Why it is skipped, if fp16 did not overflow.
-  double gradient_scale = 1;    ///< Undoes the loss scale, and clips.
+struct OptimizerStep {
+  double gradient_scale = 1;
+  double lr = 0;
+  std::int64_t number = 1;  ///< Counts updates from 1.
 };
 
-/// The loss scale that a run starts with: 1, unless it is in fp16.
-double first_loss_scale(const PrecisionConfig& precision);
+/// The elementwise part of a step, on whichever side holds the state. The host's work follows Agree, and so the
+/// device's.
+class Optimizer {
+ public:
+  Optimizer(const Config& config, const RankState& memory, Device& device);
 
-/// Judges step state.step + 1 from its loss and its scaled gradient's squared norm. A value that is not finite, where
-/// no smaller loss scale can help, is a RunError.
-Verdict judge_step(const Config& config, const RunState& state, double loss, double scaled_squares);
+  /// Adds the squares of the gradients that the rank answers for to a sum on the device, or returns those that the host
+  /// holds.
+  double add_squares(double* on_device);
+  void apply(const Momentum& momentum, const OptimizerStep& step);
+  void apply(const Update& update, const OptimizerStep& step);
+  /// Ends a step's updates.
+  void finish();
 
-/// A batch of unpacked examples may hold no label, and then has no loss.
-Verdict verdict_without_labels();
+ private:
+  /// Calls work(kernels, part) until all of a slice is done, with its master weights or its moments, or both, in reach.
+  template <class Work>
+  void in_reach(const StateSlice& slice, bool with_master, bool with_moments, const Work& work);
+  void await_moves();
+  [[nodiscard]] RandomRounding rounding_for(const StateSlice& slice, const OptimizerStep& step) const;
 
-/// The state once that step is over.
-RunState after_step(const Config& config, RunState state, const Verdict& verdict);
+  const Config& config_;
+  const RankState& memory_;
+  Device& device_;
+  std::shared_ptr<std::byte> from_disk_;  ///< Two pieces of state, so that one is read while the other's weights move.
+  int turn_ = 0;
+  std::vector<MoveId> moves_;
+};
 
-/// Applies the optimizer for the `update`-th time, counted from 1.
-void update_slices(Kernels& kernels, const OptimizerConfig& optimizer, const Parameters& parameters,
-                   std::span<const StateSlice> slices, const Verdict& verdict, double lr, std::int64_t update);
+/// Muon's direction, in the place of a gradient. In 16 bits it is bf16, since it has no loss scale.
+inline Elements direction_in(Elements gradient) {
+  return {gradient.data, gradient.dtype == DType::f32 ? DType::f32 : DType::bf16, gradient.count};
+}
 
 }  // namespace zt

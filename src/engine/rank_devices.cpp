@@ -13,13 +13,13 @@ namespace {
 
 std::unique_ptr<Device> open_device(const Job& job, const RankEnvironment& rank) {
   const Config& config = job.config;
-  if (!job.cuda()) {
-    return make_cpu_device(config.run.threads > 0 ? config.run.threads
-                                                  : std::max(1, usable_cores() / rank.ranks_on_machine));
-  }
-  auto device =
-      make_cuda_device(rank.local_rank, {config.run.deterministic, config.compile == CompileMode::reduce_overhead});
-  require_sound_kernels(*device, config.precision.dtype, /*eager=*/config.compile == CompileMode::off);
+  const int threads = config.run.threads > 0 ? config.run.threads : std::max(1, usable_cores() / rank.ranks_on_machine);
+  if (!job.cuda()) return make_cpu_device(threads);
+  auto device = make_cuda_device(rank.local_rank,
+                                 {config.run.deterministic, config.compile == CompileMode::reduce_overhead, threads});
+  require_sound_kernels(
+      *device, config.precision.dtype,
+      {.eager = config.compile == CompileMode::off, .fp8 = config.precision.products == Products::fp8});
   // Only now, since the check holds fp32 to its own precision.
   if (config.precision.tf32 && config.precision.dtype == DType::f32) allow_tf32();
   return device;
@@ -32,6 +32,7 @@ void compare_ranks(const Job& job, Session& session, Facts flags) {
   // Nodes may differ in size.
   shared.launch.nproc_per_node = session.world_size();
   shared.run.threads = 0;
+  shared.offload.folder.clear();
   flags.insert(flags.begin(), {"zerotrain version", ZT_VERSION});
   flags.insert(flags.end(),
                {{"config", to_toml(shared)},

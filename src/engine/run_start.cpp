@@ -5,7 +5,7 @@
 #include <set>
 
 #include "data/chat/format.hpp"
-#include "engine/optimizer.hpp"
+#include "engine/verdict.hpp"
 #include "support/json.hpp"
 
 namespace zt {

@@ -70,6 +70,11 @@ Notices speed_notices(const Config& config, const CompiledModel& model) {
     say_if(config.compile == CompileMode::reduce_overhead,
            R"(compile.mode = "reduce-overhead" needs CUDA graphs; on a CPU it runs as "default")");
     say_if(fp32 && config.precision.tf32, "precision.tf32 has no effect on a CPU");
+    say_if(config.precision.products == Products::fp8,
+           "on a CPU, fp8 products are rounded as on a GPU, and are no faster");
+    say_if(config.offload.optimizer == Tier::host || config.offload.weights == Tier::host ||
+               config.offload.activations == Tier::host,
+           R"(on a CPU, offloading to the host saves no memory; offload.optimizer = "disk" does)");
     return notices;
   }
   say_if(fp32 && !config.precision.tf32,
@@ -80,6 +85,8 @@ Notices speed_notices(const Config& config, const CompiledModel& model) {
   say_if(
       !config.zero.overlap_comm && config.batch.global_size > config.batch.micro_size * config.batch.accumulation_steps,
       "slow: the GPU idles during each transfer; set zero.overlap_comm = true");
+  say_if(config.precision.products == Products::fp8 && model.options.gpu->compute_capability < first_with_fp8,
+         R"(this machine's GPU has no fp8, and would refuse precision.products = "fp8")");
   add_attention_notices(model, *model.options.gpu, notices);
   return notices;
 }

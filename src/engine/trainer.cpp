@@ -14,11 +14,14 @@ Trainer::Trainer(const Job& job, int rank, Device& device, Communicator& communi
       device_(device),
       communicator_(communicator),
       hooks_(std::move(hooks)),
-      memory_(job.plan, job.profile().parameters, rank, device),
+      memory_(job.plan, job.profile().parameters, rank, device, job.config.offload_folder()),
       batches_(job.config, job.compiled.options.examples_per_row, job.plan.mesh.index_in(data_axes, rank), device),
       runner_(make_unit_runner(job.compiled, device)),
       executor_({job.plan, job.profile(), memory_, batches_, *runner_, device, &communicator,
                  job.config.compile == CompileMode::reduce_overhead}),
+      optimizer_(job.config, memory_, device),
+      orthogonaliser_(
+          {job.plan, job.profile().parameters, memory_, device, communicator, job.config.optimizer.muon_least_norm}),
       reports_(job.plan.mesh.world_size()),
       reports_on_device_(device.allocate(std::ssize(reports_) * std::int64_t{sizeof(Report)})) {
   for (std::int64_t other = 0; other <= std::ssize(reports_); ++other) {
@@ -37,14 +40,15 @@ std::int64_t Trainer::begin_program(HostBatch batch, double loss_scale) {
   return labels;
 }
 
-Trainer::Report Trainer::agree() {
+Trainer::Report Trainer::agree(double squares_on_host) {
   const Requests requests = hooks_.requests ? hooks_.requests() : Requests{};
   const AllocatorCounts counts = device_.take_counts();
   const Report own{.stop = requests.stop ? 1.0 : 0.0,
                    .save = requests.save ? 1.0 : 0.0,
                    .peak_bytes = static_cast<double>(counts.peak_bytes),
                    .peak_rss_bytes = static_cast<double>(peak_rss_bytes()),
-                   .allocations = static_cast<double>(counts.allocations)};
+                   .allocations = static_cast<double>(counts.allocations),
+                   .squares_on_host = squares_on_host};
   device_.upload(std::as_bytes(std::span(&own, 1)).subspan(offsetof(Report, stop)), &own_report()->stop);
   // A gather and not a sum: some fields need their maximum, and adding on the host fixes the order.
   if (reports_.size() > 1) {
@@ -57,6 +61,7 @@ Trainer::Report Trainer::agree() {
   for (const Report& report : reports_) {
     for (const auto field : {&Report::loss_sum, &Report::squares, &Report::balance, &Report::load})
       total.*field += report.*field;
+    total.squares += report.squares_on_host;
     for (const auto field :
          {&Report::stop, &Report::save, &Report::peak_bytes, &Report::peak_rss_bytes, &Report::allocations}) {
       total.*field = std::max(total.*field, report.*field);
@@ -81,10 +86,7 @@ StepResult Trainer::step(RunState& state, double lr) {
   const std::int64_t labels = begin_program(batch_of_next_step(state), state.loss_scale);
   StepResult result{.loss_scale = state.loss_scale};
   const auto agree_on_step = [&] {
-    for (const StateSlice& slice : memory_.counted()) {
-      if (slice.gradient.data != nullptr) device_.kernels().run(AddSquaresArgs{slice.gradient, &own_report()->squares});
-    }
-    const Report total = agree();
+    const Report total = agree(optimizer_.add_squares(&own_report()->squares));
     result.verdict = labels == 0
                          ? verdict_without_labels()
                          : judge_step(job_.config, state, total.loss_sum / static_cast<double>(labels), total.squares);
@@ -95,13 +97,16 @@ StepResult Trainer::step(RunState& state, double lr) {
     result.counts = {static_cast<std::int64_t>(total.peak_bytes), static_cast<std::int64_t>(total.allocations)};
     result.peak_rss_bytes = static_cast<std::int64_t>(total.peak_rss_bytes);
   };
-  const auto update = [&](BucketId bucket) {
-    if (result.verdict.skipped) return;
-    update_slices(device_.kernels(), job_.config.optimizer, job_.profile().parameters, memory_.owned(bucket),
-                  result.verdict, lr, state.updates + 1);
+  const auto optimize = [&](const auto& instruction) {
+    if (!result.verdict.skipped) optimizer_.apply(instruction, {result.verdict.gradient_scale, lr, state.updates + 1});
   };
-  executor_.run(memory_.stage().train, {&own_report()->loss_sum, agree_on_step, update, {}, &own_report()->balance},
+  const auto orthogonalise = [&](const Orthogonalise& batch) {
+    if (!result.verdict.skipped) orthogonaliser_.run(batch);
+  };
+  executor_.run(memory_.stage().train,
+                {&own_report()->loss_sum, agree_on_step, optimize, orthogonalise, optimize, {}, &own_report()->balance},
                 hooks_.observer);
+  optimizer_.finish();
   state = after_step(job_.config, state, result.verdict);
   return result;
 }
@@ -109,7 +114,7 @@ StepResult Trainer::step(RunState& state, double lr) {
 Trainer::Report Trainer::evaluate(const Dataset& dataset, std::int64_t first_sample, std::int64_t& labels) {
   labels += begin_program(batches_.read(dataset, first_sample, 0), 1);
   Report total;
-  executor_.run(memory_.stage().evaluate, {&own_report()->loss_sum, [&] { total = agree(); }, {}}, hooks_.observer);
+  executor_.run(memory_.stage().evaluate, {&own_report()->loss_sum, [&] { total = agree(); }}, hooks_.observer);
   return total;
 }
 

@@ -9,6 +9,8 @@
 #include "engine/executor.hpp"
 #include "engine/job.hpp"
 #include "engine/optimizer.hpp"
+#include "engine/orthogonaliser.hpp"
+#include "engine/verdict.hpp"
 
 namespace zt {
 
@@ -53,14 +55,14 @@ class Trainer {
   /// What each rank tells all others, once a program. The kernels add to the first four.
   struct Report {
     double loss_sum = 0, squares = 0, balance = 0, load = 0, stop = 0, save = 0, peak_bytes = 0, peak_rss_bytes = 0,
-           allocations = 0, spare = 0;
+           allocations = 0, squares_on_host = 0;
   };
 
   [[nodiscard]] Report* own_report() const;
   /// Uploads a batch and clears this rank's report. Returns the global batch's number of labels.
   std::int64_t begin_program(HostBatch batch, double loss_scale);
   /// The sums over the ranks of the first four fields, and the largest of each other.
-  Report agree();
+  Report agree(double squares_on_host = 0);
   /// A forward pass over one global batch. It adds the batch's labels to `labels`.
   Report evaluate(const Dataset& dataset, std::int64_t first_sample, std::int64_t& labels);
   HostBatch batch_of_next_step(const RunState& state);
@@ -74,6 +76,8 @@ class Trainer {
   Batches batches_;
   std::unique_ptr<UnitRunner> runner_;
   Executor executor_;
+  Optimizer optimizer_;
+  Orthogonaliser orthogonaliser_;
   std::vector<Report> reports_;
   std::shared_ptr<std::byte> reports_on_device_;
   std::vector<std::int64_t> report_bounds_;

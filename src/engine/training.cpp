@@ -72,8 +72,10 @@ class TrainingLoop {
       if (!stopping && state_.step < job_.last_step && (counts_to_save || asked.save)) {
         if (save_awaits_loss_) require_finite_loss();
         save(&Saver::save);
-        // A rank may have had frozen weights to write, and none may wait for its disk in a collective.
-        if (!std::ranges::all_of(job_.profile().parameters, &Parameter::trainable)) session_.barrier();
+        // A rank may have written before it went on, and none may wait for its disk in a collective.
+        if (config_.offload.optimizer != Tier::device ||
+            !std::ranges::all_of(job_.profile().parameters, &Parameter::trainable))
+          session_.barrier();
         save_awaits_loss_ = true;
       }
     }
@@ -103,12 +105,12 @@ class TrainingLoop {
         "{} with {} parameters{} in {}, on {} x {}", job_.model.type, format_count(static_cast<double>(count.all)),
         count.trainable == count.all ? ""
                                      : fmt::format(" ({} trained)", format_count(static_cast<double>(count.trainable))),
-        name_of(config_.precision.dtype), session_.world_size(), device_.name()));
+        describe_formats(config_), session_.world_size(), device_.name()));
     const int stages = job_.plan.mesh.stages();
-    log_info(fmt::format("{}{}{}; {} steps of {} rows ({} x {} x {} replicas) of {} tokens", describe_zero(config_),
+    log_info(fmt::format("{}{}{}{}; {} steps of {} rows ({} x {} x {} replicas) of {} tokens", describe_zero(config_),
                          describe_parallel(config_), stages == 1 ? "" : fmt::format(", {} stages", stages),
-                         job_.last_step, batch.global_size, batch.micro_size, batch.accumulation_steps,
-                         job_.plan.mesh.data_ranks(), config_.data.sequence_length));
+                         describe_offload(config_), job_.last_step, batch.global_size, batch.micro_size,
+                         batch.accumulation_steps, job_.plan.mesh.data_ranks(), config_.data.sequence_length));
     for (const std::string& notice : job_.notices) log_notice(notice);
     for (const std::string& notice : start_.notices) log_notice(notice);
     if (folder_.start()) {
@@ -147,7 +149,8 @@ class TrainingLoop {
                                                   .tensors = list_tensors(job_.profile().parameters),
                                                   .pieces = saved_.pieces,
                                                   .resumed = folder_.resumes() ? &*folder_.start() : nullptr,
-                                                  .carried = carried_.get()});
+                                                  .carried = carried_.get(),
+                                                  .streams = config_.offload.optimizer != Tier::device});
     // No rank may wait in a collective, which can time out, for one that is still reading.
     session_.barrier();
     session_.set_activity(RankPhase::connecting, state_.step);
@@ -239,8 +242,7 @@ class TrainingLoop {
   void save(void (Saver::*how)(const RunState&, const FillPiece&)) {
     session_.set_activity(RankPhase::saving, state_.step);
     (*saver_.*how)(state_, [this](std::size_t piece, Range within, Elements into) {
-      device_.download(saved_.memory[piece].slice(within).data,
-                       {static_cast<std::byte*>(into.data), static_cast<std::size_t>(into.bytes())});
+      trainer_.memory().read(saved_.memory[piece].slice(within), into.data);
     });
     last_save_ = Clock::now();
   }

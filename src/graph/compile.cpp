@@ -45,6 +45,8 @@ CompiledUnit compile_unit(Graph graph, const Parameters& parameters, const Compi
   fold_sums(draft);
   recompute(draft, options.recomputation);
   if (options.split_backward && !graph.is_head()) split_backward(draft);
+  scale_fp8_products(draft, options);
+  decode_weights(draft, parameters);
   const std::int64_t chunk_tokens = graph.is_head() ? loss_chunk_tokens(graph, options) : options.own_tokens();
   return place_values(std::move(draft), chunk_tokens, options.dtype);
 }
@@ -89,13 +91,12 @@ std::vector<ParamId> parameters_of(const Graph& graph) {
 
 CompiledModel compile(const Model& model, const CompileOptions& options) {
   Model source = model;
+  find_matrices(source, options.fp8_products);
   if (!options.eager) {
     spread_values(options, source);
     stack_products(source);
   }
-  for (Parameter& parameter : source.parameters) {
-    if (parameter.is_fp32) parameter.slots = static_cast<int>(size_of(DType::f32) / size_of(options.dtype));
-  }
+  choose_encodings(source.parameters, options);
 
   CompiledModel compiled{.options = options, .rotations = source.rotations};
   ModelProfile& profile = compiled.profile;

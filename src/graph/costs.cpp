@@ -39,8 +39,10 @@ EagerMemory estimate_eager_memory(const Graph& graph, const Parameters& paramete
                                           : bytes_of(graph.values[node.inputs.front()], options.tokens(), DType::f32);
     std::int64_t weight_elements = 0;
     for (const ValueId input : node.inputs) {
-      if (input && graph.values[input].parameter)
-        weight_elements += parameters[graph.values[input].parameter].elements();
+      if (!input || !graph.values[input].parameter) continue;
+      const Parameter& weight = parameters[graph.values[input].parameter];
+      weight_elements += weight.values();
+      if (weight.nf4_block > 0) memory.held_bytes += weight.values() * size_of(options.dtype);
     }
     const std::int64_t widening = held.widens_weights ? weight_elements * fp32_bytes : 0;
     memory.forward_bytes = std::max(memory.forward_bytes, result_bytes + widening);
@@ -105,11 +107,10 @@ PhaseProfile profile_of(const CompiledUnit& unit, Phase phase, const CompileOpti
         continue;
       }
       const Place& place = unit.places[output];
-      const std::int64_t tokens =
-          (place.region == Region::scratch ? unit.chunk_tokens : options.own_tokens()) * value.shares;
+      const std::int64_t rows =
+          value.rows_for(place.region == Region::scratch ? unit.chunk_tokens : options.own_tokens());
       const std::int64_t end =
-          place.offset_bytes + bytes_of({value.kind, place.stride}, tokens - 1, options.dtype) +
-          (value.kind == ValueInfo::Kind::row ? 0 : bytes_of({value.kind, value.columns}, 1, options.dtype));
+          place.offset_bytes + ((((rows - 1) * place.stride) + value.columns) * size_of(value.dtype_in(options.dtype)));
       profile.written_bytes[place.region] = std::max(profile.written_bytes[place.region], end);
     }
   }

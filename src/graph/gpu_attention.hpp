@@ -15,6 +15,9 @@ struct GpuTarget {
   bool deterministic = false;
 };
 
+/// The compute capability from which tensor cores take fp8.
+inline constexpr int first_with_fp8 = 89;
+
 enum class AttentionRoute : std::uint8_t {
   cudnn,      ///< 16 bits, whole rows of a multiple of 128 tokens and no window, from sm_90 on.
   flash,      ///< LibTorch's FlashAttention: 16 bits, with segments and windows.

@@ -17,8 +17,7 @@ ValueId operand_in(const std::vector<ValueId>& operands, auto name) {
 }  // namespace
 
 std::int64_t bytes_of(const ValueInfo& value, std::int64_t tokens, DType dtype) {
-  const std::int64_t rows = value.kind == ValueInfo::Kind::row ? 1 : tokens * value.shares;
-  return rows * value.columns * size_of(value.kind == ValueInfo::Kind::activation ? dtype : DType::f32);
+  return value.rows_for(tokens) * value.columns * size_of(value.dtype_in(dtype));
 }
 
 Node::Node(Op kind, std::initializer_list<Binding> operands) : op(std::move(kind)) {

@@ -20,15 +20,26 @@ struct ValueInfo {
   enum class Kind : std::uint8_t {
     activation,  ///< [tokens, columns], in the model's dtype.
     statistic,   ///< [tokens, columns], in fp32.
-    row,         ///< [1, columns], in fp32: a small gradient on its way to its parameter.
+    row,         ///< [1, columns], in fp32: a small gradient on its way to its parameter, or a kernel's room.
+    matrix,      ///< [rows, columns], in the model's dtype: a weight, decoded for one use.
     weight,      ///< A parameter.
     gradient,    ///< A contribution to a parameter's gradient.
   };
   Kind kind = Kind::activation;
   std::int64_t columns = 0;
   ParamId parameter;      ///< Of a weight or a gradient.
-  std::int64_t rows = 0;  ///< Likewise.
+  std::int64_t rows = 0;  ///< Likewise, and of a matrix.
   int shares = 1;         ///< It has the tokens of so many neighbouring ranks.
+
+  [[nodiscard]] bool is_per_token() const { return kind == Kind::activation || kind == Kind::statistic; }
+  /// With so many tokens in each share.
+  [[nodiscard]] std::int64_t rows_for(std::int64_t tokens) const {
+    return is_per_token() ? tokens * shares : std::max<std::int64_t>(rows, 1);
+  }
+  /// Unless it is a parameter's.
+  [[nodiscard]] DType dtype_in(DType of_model) const {
+    return kind == Kind::activation || kind == Kind::matrix ? of_model : DType::f32;
+  }
 };
 using Values = Table<ValueId, ValueInfo>;
 

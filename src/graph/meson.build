@@ -2,6 +2,7 @@ graph_sources = files(
   'builder.cpp',
   'compile.cpp',
   'costs.cpp',
+  'formats.cpp',
   'fusion.cpp',
   'gpu_attention.cpp',
   'gradients.cpp',

@@ -28,6 +28,8 @@ struct CompileOptions {
   int examples_per_row = 1;            ///< The most that the data packs into one.
   std::int64_t loss_chunk_tokens = 0;  ///< How many tokens' logits exist at once; 0 chooses for the device.
   RowRanks ranks;
+  bool fp8_products = false;
+  bool nf4_base = false;
 
   [[nodiscard]] std::int64_t tokens() const { return rows * sequence_length; }
   /// One rank's share of them.

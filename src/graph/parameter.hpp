@@ -40,6 +40,9 @@ struct NamedTensor {
   Range elements;        ///< The place of a rank's window of it in its parameter.
   Cut cut;
   int slabs = 1;  ///< So many ranks share out the first dimension, and so each has one stretch of the window.
+  /// If it belongs to a block's linear layer or experts: how many matrices, one after another, published files see in
+  /// it.
+  std::int64_t matrices = 0;
 
   [[nodiscard]] std::int64_t whole_elements() const;
   [[nodiscard]] Window window(int share) const;
@@ -53,9 +56,18 @@ struct Parameter {
   bool is_buffer = false;  ///< Always frozen, and not counted as a parameter.
   Axes cut_by;             ///< Ranks along these hold different windows.
   bool is_fp32 = false;    ///< A buffer that 16 bits would spoil.
-  int slots = 1;           ///< How many of the model's elements one of its own takes.
+  int nf4_block = 0;       ///< If it is kept in NF4: how many values a block has.
+  int slots = 1;           ///< How many of the model's elements one of its own values, or one such block, takes.
 
-  [[nodiscard]] std::int64_t elements() const { return parts.back().elements.end * slots; }
+  [[nodiscard]] std::int64_t values() const { return parts.back().elements.end; }
+  /// The room that it takes, in elements of the model's dtype.
+  [[nodiscard]] std::int64_t elements() const { return slots_for(values()); }
+  [[nodiscard]] std::int64_t slots_for(std::int64_t count) const {
+    return count / (nf4_block > 0 ? nf4_block : 1) * slots;
+  }
+  [[nodiscard]] std::int64_t values_in(std::int64_t room) const {
+    return room / slots * (nf4_block > 0 ? nf4_block : 1);
+  }
   [[nodiscard]] bool decays() const { return shape.size() >= 2; }
 };
 

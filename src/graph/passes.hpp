@@ -1,6 +1,6 @@
 #pragma once
 
-// The compiler's passes, in the order that compile.cpp runs them.
+// The compiler's passes, which compile.cpp runs.
 
 #include <array>
 #include <cstdint>
@@ -50,6 +50,17 @@ void stack_products(Model& model);
 void fuse_gates(Graph& graph);
 /// Moves each sum into the norm that reads it, or into the node that made one of its terms.
 void fold_sums(UnitDraft& draft);
+
+// formats.cpp
+
+/// Sets NamedTensor::matrices, and marks the products that are to be in fp8.
+void find_matrices(Model& model, bool fp8_products);
+/// Decides how each parameter's values lie in memory, once they are cut and stacked.
+void choose_encodings(Parameters& parameters, const CompileOptions& options);
+/// Gives training's fp8 products their maxima and their room. Evaluation scores the model as it is served, without fp8.
+void scale_fp8_products(UnitDraft& draft, const CompileOptions& options);
+/// Decodes each weight that is in NF4 just before each use.
+void decode_weights(UnitDraft& draft, const Parameters& parameters);
 
 // gradients.cpp
 

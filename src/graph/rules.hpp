@@ -101,7 +101,7 @@ struct SizedNode : NodeView {
   Phase phase = Phase::forward;
 
   [[nodiscard]] std::int64_t elements(auto name) const {
-    return (values[node[name]].kind == ValueInfo::Kind::row ? 1 : options.own_tokens() * shares(name)) * columns(name);
+    return values[node[name]].rows_for(options.own_tokens()) * columns(name);
   }
   /// One operation for each element.
   [[nodiscard]] Cost pass_over(auto name) const { return {static_cast<double>(elements(name))}; }

@@ -200,6 +200,13 @@ Lifetimes find_lifetimes(const StagePlan& stage, const Program& program) {
   return lifetimes;
 }
 
+Lifetimes lifetimes_in(Tier tier, const StagePlan& stage, Lifetimes lifetimes) {
+  for (const BufferId id : lifetimes.ids()) {
+    if (stage.buffers[id].tier != tier) lifetimes[id] = {};
+  }
+  return lifetimes;
+}
+
 std::int64_t arena_footprint(const Buffer& buffer) {
   return round_up(buffer.elements * size_of(buffer.dtype), alignment_bytes);
 }
@@ -221,13 +228,17 @@ Fullest find_fullest(const StagePlan& stage, const Lifetimes& lifetimes) {
   return fullest;
 }
 
-void place_in_arena(StagePlan& stage, const Rings& rings, const Lifetimes& lifetimes) {
+void place_in_arena(StagePlan& stage, Tier tier, const Rings& rings, const Lifetimes& lifetimes) {
   std::vector<Ring> strict;
   strict.reserve(rings.size());
-  for (const auto& [key, ring] : rings) strict.push_back(ring);
+  for (const auto& [key, ring] : rings) {
+    if (stage.buffers[ring.front()].tier == tier) strict.push_back(ring);
+  }
+  if (strict.empty()) return;
   // Each bucket has a ring for its copy on the wire, and small buckets are very many.
   if (strict.size() > most_blocks) strict = pooled_by_size(stage, strict, Purpose::buffers);
-  const std::int64_t least_bytes = std::max(stage.arena_bytes, find_fullest(stage, lifetimes).bytes);
+  const std::int64_t least_bytes =
+      std::max(stage.arena_bytes[tier], find_fullest(stage, lifetimes_in(tier, stage, lifetimes)).bytes);
   std::vector<Block> blocks = make_blocks(stage, strict, lifetimes);
   Packing best = pack(blocks, least_bytes);
   for (const auto regroup : {pooled_activations, one_by_one}) {
@@ -242,7 +253,7 @@ void place_in_arena(StagePlan& stage, const Rings& rings, const Lifetimes& lifet
   for (std::size_t i = 0; i < blocks.size(); ++i) {
     for (const auto& [id, within] : blocks[i].buffers) stage.buffers[id].arena_offset_bytes = best.offsets[i] + within;
   }
-  stage.arena_bytes = std::max(stage.arena_bytes, best.bytes);
+  stage.arena_bytes[tier] = std::max(stage.arena_bytes[tier], best.bytes);
 }
 
 }  // namespace zt::planner

@@ -10,7 +10,18 @@
 
 namespace zt::planner {
 
-enum class Holds : std::uint8_t { edge, region, weights, gradients, wire, wire_part };
+enum class Holds : std::uint8_t {
+  edge,
+  region,
+  weights,
+  gradients,
+  wire,
+  wire_part,
+  wire_shared,
+  offloaded,
+  fetched,
+  matrices
+};
 
 /// Names the buffers that play one part for one micro-batch after another. They are the same size and take turns
 /// in a few slots, so that a unit meets the same addresses again and its CUDA graphs can be replayed.
@@ -28,6 +39,8 @@ using Rings = std::map<RingKey, std::vector<BufferId>>;
 /// one. The range is empty for every other buffer.
 using Lifetimes = Table<BufferId, Range>;
 Lifetimes find_lifetimes(const StagePlan& stage, const Program& program);
+/// Those of one tier's buffers.
+Lifetimes lifetimes_in(Tier tier, const StagePlan& stage, Lifetimes lifetimes);
 
 /// The room that a transient buffer takes in the arena.
 std::int64_t arena_footprint(const Buffer& buffer);
@@ -39,8 +52,8 @@ struct Fullest {
 };
 Fullest find_fullest(const StagePlan& stage, const Lifetimes& lifetimes);
 
-/// Sets the offsets of one program's buffers, and grows the stage's arena to hold them. It departs from the rings
-/// only where they would waste memory.
-void place_in_arena(StagePlan& stage, const Rings& rings, const Lifetimes& lifetimes);
+/// Sets the offsets of one program's buffers in a tier, and grows the stage's arena there to hold them. It departs from
+/// the rings only where they would waste memory.
+void place_in_arena(StagePlan& stage, Tier tier, const Rings& rings, const Lifetimes& lifetimes);
 
 }  // namespace zt::planner

@@ -67,7 +67,7 @@ void expand_phases(const Inputs& inputs, Program& program) {
 Program assemble(const Inputs& inputs, ProgramDraft& draft) {
   Program program = line_up(draft, inputs.config.zero.overlap_comm);
   const Lifetimes lifetimes = find_lifetimes(draft.stage, program);
-  place_in_arena(draft.stage, draft.rings, lifetimes);
+  for (const Tier tier : {Tier::device, Tier::host}) place_in_arena(draft.stage, tier, draft.rings, lifetimes);
   add_releases(program, lifetimes);
   expand_phases(inputs, program);
   return program;

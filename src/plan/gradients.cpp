@@ -34,7 +34,7 @@ void accumulate_in_place(const Inputs& inputs, ProgramDraft& draft, FinishedByGa
     Compute& compute = draft.computes[k].compute;
     for (const ParamId parameter : inputs.profile(compute.unit, compute.phase).gradients) {
       const Group& group = layout.groups[group_of[parameter]];
-      if (group.sharding.gradients) continue;
+      if (group.sharding.gradients_by_unit()) continue;
       const GroupBuffer into{group_of[parameter], group.residents.gradients};
       compute.gradients.push_back({parameter, into, finished_at[parameter] == 0});
       // Awaited at once in mid-backward, a reduction would hold up the stages before this one.
@@ -44,7 +44,7 @@ void accumulate_in_place(const Inputs& inputs, ProgramDraft& draft, FinishedByGa
   for (const BucketId id : layout.buckets.ids()) {
     const Bucket& bucket = layout.buckets[id];
     const Group& group = layout.groups[bucket.group];
-    if (!group.trainable || group.sharding.gradients) continue;
+    if (!group.trainable || group.sharding.gradients_by_unit()) continue;
     std::size_t gap = 0;
     for (const Placement& placement : group.placements) {
       if (!overlap(placement.elements, bucket.whole()).empty()) gap = std::max(gap, finished_at[placement.parameter]);
@@ -65,7 +65,7 @@ Table<GroupId, int> count_contributions(const Inputs& inputs, const ProgramDraft
   return counts;
 }
 
-/// Where gradients are cut, each micro-batch's has a buffer of its own, until it is reduced.
+/// Where gradients are cut or offloaded, each micro-batch's has a buffer of its own, until it is reduced.
 void write_afresh(const Inputs& inputs, ProgramDraft& draft, FinishedByGap& finished) {
   struct Open {
     BufferId buffer;
@@ -80,7 +80,7 @@ void write_afresh(const Inputs& inputs, ProgramDraft& draft, FinishedByGap& fini
     Compute& compute = draft.computes[k].compute;
     for (const ParamId parameter : inputs.profile(compute.unit, compute.phase).gradients) {
       const GroupId group = group_of[parameter];
-      if (!layout.groups[group].sharding.gradients) continue;
+      if (!layout.groups[group].sharding.gradients_by_unit()) continue;
       Open& sum = open[{group, compute.micro_batch}];
       if (!sum.buffer) {
         sum.buffer = draft.new_buffer({.holds = Holds::gradients, .index = group.value}, Purpose::gradients,
@@ -97,6 +97,21 @@ void write_afresh(const Inputs& inputs, ProgramDraft& draft, FinishedByGap& fini
   }
 }
 
+/// Room on the device for all of a bucket's gradient, or for a rank's part, while it is summed.
+BucketView new_wire(ProgramDraft& draft, Holds holds, BucketId id, DType dtype) {
+  const Bucket& bucket = draft.stage.layout.buckets[id];
+  const bool whole = holds == Holds::wire;
+  return {draft.new_buffer({.holds = holds, .index = id.value}, Purpose::buffers, dtype,
+                           whole ? bucket.whole().size() : bucket.largest_part()),
+          whole ? Extent::whole : Extent::packed};
+}
+
+/// Gives a copy a transfer if it needs one.
+Copy make_copy(ProgramDraft& draft, BucketId bucket, BucketView from, BucketView into, bool adds = false) {
+  const bool crosses = draft.stage.buffers[from.buffer].tier != draft.stage.buffers[into.buffer].tier;
+  return {bucket, from, into, adds, crosses ? draft.new_transfer() : TransferId()};
+}
+
 /// A finished bucket is first scattered to its owners, if it has several. Once a step, the owners of the same part
 /// then sum theirs. Each reduction starts as soon as it can, and is awaited as late as memory allows.
 class Reductions {
@@ -106,7 +121,8 @@ class Reductions {
         draft_(draft),
         layout_(draft.stage.layout),
         narrows_(inputs.config.precision.reduce_dtype != inputs.gradient_dtype()),
-        collected_(layout_.buckets.size()) {}
+        collected_(layout_.buckets.size()),
+        leaving_(layout_.buckets.size()) {}
 
   void add(const FinishedByGap& finished) {
     for (gap_ = 0; gap_ < finished.size(); ++gap_) {
@@ -122,8 +138,11 @@ class Reductions {
   }
 
  private:
+  /// A reduction, or a copy to the host.
   struct InFlight {
-    Collective reduction;
+    BucketId bucket;
+    TransferId transfer;
+    BucketView sum;  ///< Where a reduction leaves it.
     std::size_t gap = 0;
     bool goes_on = false;  ///< The sum between the owners follows.
   };
@@ -139,62 +158,68 @@ class Reductions {
   /// Where gradients are cut, one unit's travel while the next unit's are computed, and no third is begun.
   [[nodiscard]] bool is_due(const InFlight& one, bool others_start) const {
     if (one.gap == gap_) return false;
-    if (!layout_.group_of(one.reduction.bucket).sharding.gradients) return others_start;
+    if (!layout_.group_of(one.bucket).sharding.gradients_by_unit()) return others_start;
     if (gap_ == draft_.computes.size()) return false;
     return !draft_.computes[gap_].compute.gradients.empty() || gap_ - one.gap >= reduction_patience;
   }
 
   void start(const Finished& gradient) {
     const BucketId bucket = gradient.bucket;
+    const BucketView data{gradient.buffer, Extent::whole, layout_.buckets[bucket].whole().begin};
+    const bool goes_on = gradient.last && copies_of(bucket);
     if (const Axes owners = layout_.group_of(bucket).sharding.state) {
-      const BucketView data{gradient.buffer, Extent::whole, layout_.buckets[bucket].whole().begin};
-      reduce({Collective::Kind::reduce_scatter, owners, bucket, data}, gradient.last && copies_of(bucket));
+      reduce({Collective::Kind::reduce_scatter, owners, bucket, data}, goes_on);
     } else {
-      sum_copies(bucket);
+      collect(bucket, data, goes_on);
     }
-  }
-
-  void sum_copies(BucketId bucket) {
-    if (copies_of(bucket))
-      reduce({Collective::Kind::all_reduce, copies_of(bucket), bucket, own_gradient(bucket)}, false);
   }
 
   void reduce(Collective reduction, bool goes_on) {
-    if (narrows_) {
-      const BucketView wire = new_wire(reduction.bucket, reduction.data.extent == Extent::whole);
-      emit(Copy{reduction.bucket, std::exchange(reduction.data, wire), wire});
+    const BucketId bucket = reduction.bucket;
+    if (narrows_ || draft_.stage.buffers[reduction.data.buffer].tier != Tier::device) {
+      const BucketView wire = new_wire(draft_, reduction.data.extent == Extent::whole ? Holds::wire : Holds::wire_part,
+                                       bucket, inputs_.config.precision.reduce_dtype);
+      const Copy copy = make_copy(draft_, bucket, std::exchange(reduction.data, wire), wire);
+      emit(copy);
+      if (copy.transfer) emit(Wait{copy.transfer});
     }
     reduction.transfer = draft_.new_transfer();
     emit(reduction);
-    if (goes_on || reduction.data.buffer != own_gradient(reduction.bucket).buffer) {
-      in_flight_.push_back({reduction, gap_, goes_on});
+    if (goes_on || reduction.data.buffer != own_gradient(bucket).buffer) {
+      in_flight_.push_back({bucket, reduction.transfer, reduction.data, gap_, goes_on});
     } else {
       until_the_end_.push_back(reduction.transfer);
     }
   }
 
-  BucketView new_wire(BucketId id, bool whole) {
-    const Bucket& bucket = layout_.buckets[id];
-    std::int64_t elements = whole ? bucket.whole().size() : 0;
-    for (int owner = 0; owner + 1 < std::ssize(bucket.bounds); ++owner)
-      elements = std::max(elements, bucket.part(owner).size());
-    const RingKey ring{.holds = whole ? Holds::wire : Holds::wire_part, .index = id.value};
-    return {draft_.new_buffer(ring, Purpose::buffers, inputs_.config.precision.reduce_dtype, elements),
-            whole ? Extent::whole : Extent::packed};
+  /// Brings the rank's part of a sum to where it keeps its gradient.
+  void collect(BucketId bucket, BucketView sum, bool goes_on) {
+    if (sum.buffer != own_gradient(bucket).buffer) {
+      const bool scattered = sum.extent == Extent::whole;
+      if (scattered) sum.extent = Extent::part;
+      await_departure(bucket);
+      const Copy copy = make_copy(draft_, bucket, sum, own_gradient(bucket), scattered && collected_[bucket.value]);
+      emit(copy);
+      collected_[bucket.value] = true;
+      leaving_[bucket] = copy.transfer;
+      if (copy.transfer) return in_flight_.push_back({bucket, copy.transfer, own_gradient(bucket), gap_, goes_on});
+    }
+    if (goes_on) reduce({Collective::Kind::all_reduce, copies_of(bucket), bucket, own_gradient(bucket)}, false);
+  }
+
+  void await_departure(BucketId bucket) {
+    if (const TransferId transfer = std::exchange(leaving_[bucket], {})) emit(Wait{transfer});
   }
 
   void finish_oldest() {
-    const auto [reduction, gap, goes_on] = in_flight_.front();
+    const auto [bucket, transfer, sum, gap, goes_on] = in_flight_.front();
     in_flight_.pop_front();
-    emit(Wait{reduction.transfer});
-    const BucketId bucket = reduction.bucket;
-    if (BucketView sum = reduction.data; sum.buffer != own_gradient(bucket).buffer) {
-      const bool scattered = sum.extent == Extent::whole;
-      if (scattered) sum.extent = Extent::part;
-      emit(Copy{bucket, sum, own_gradient(bucket), scattered && collected_[bucket.value]});
-      collected_[bucket.value] = true;
+    if (draft_.stage.buffers[sum.buffer].tier == Tier::device) {
+      emit(Wait{transfer});
+    } else if (leaving_[bucket] == transfer) {
+      await_departure(bucket);
     }
-    if (goes_on) sum_copies(bucket);
+    collect(bucket, sum, goes_on);
   }
 
   const Inputs& inputs_;
@@ -202,24 +227,34 @@ class Reductions {
   const Layout& layout_;
   bool narrows_;
   std::vector<bool> collected_;
+  Table<BucketId, TransferId> leaving_;  ///< The copy to the host that has not been awaited.
   std::size_t gap_ = 0;
   std::deque<InFlight> in_flight_;  ///< Those that take memory, or that something follows.
   std::vector<TransferId> until_the_end_;
 };
 
-void sum_shared_gradients(ProgramDraft& draft) {
-  const int first = draft.transfers;
+void sum_shared_gradients(const Inputs& inputs, ProgramDraft& draft) {
+  std::vector<Instruction> waits;
+  const auto finish = [&](const auto& instruction) {
+    draft.ending.insert(draft.ending.end(), {instruction, Wait{instruction.transfer}});
+  };
   for (const Group& group : draft.stage.layout.groups) {
     if (!group.shared || !group.trainable) continue;
     for (const BucketId bucket : group.buckets) {
-      draft.ending.emplace_back(Collective{.kind = Collective::Kind::all_reduce,
-                                           .axes = {Axis::ends},
-                                           .bucket = bucket,
-                                           .data = draft.stage.own_part(bucket, group.residents.gradients),
-                                           .transfer = draft.new_transfer()});
+      const BucketView own = draft.stage.own_part(bucket, group.residents.gradients);
+      Collective sum{Collective::Kind::all_reduce, {Axis::ends}, bucket, own, {}, draft.new_transfer()};
+      if (group.sharding.gradients_in() == Tier::device) {
+        draft.ending.emplace_back(sum);
+        waits.emplace_back(Wait{sum.transfer});
+        continue;
+      }
+      sum.data = new_wire(draft, Holds::wire_shared, bucket, inputs.gradient_dtype());
+      finish(make_copy(draft, bucket, own, sum.data));
+      finish(sum);
+      finish(make_copy(draft, bucket, sum.data, own));
     }
   }
-  draft.await_since(first);
+  draft.ending.insert(draft.ending.end(), waits.begin(), waits.end());
 }
 
 }  // namespace
@@ -229,7 +264,7 @@ void add_gradients(const Inputs& inputs, ProgramDraft& draft) {
   accumulate_in_place(inputs, draft, finished);
   write_afresh(inputs, draft, finished);
   Reductions(inputs, draft).add(finished);
-  sum_shared_gradients(draft);
+  sum_shared_gradients(inputs, draft);
 }
 
 }  // namespace zt::planner

@@ -33,6 +33,8 @@ struct BufferLister {
   void operator()(const Wait& /*wait*/) const {}
   void operator()(const Agree& /*agree*/) const {}
   void operator()(const Update& /*update*/) const {}
+  void operator()(const Momentum& /*momentum*/) const {}
+  void operator()(const Orthogonalise& batch) const { into = {batch.pieces, batch.assembled, batch.work}; }
 };
 
 struct Describer {
@@ -72,6 +74,10 @@ struct Describer {
     return fmt::format("reduce bucket {}{}", bucket, collective.axes.has(Axis::replica) ? " between replicas" : "");
   }
   std::string operator()(const Copy& copy) const {
+    if (copy.transfer) {
+      return fmt::format("{} {}", stage.buffers[copy.into.buffer].tier == Tier::host ? "offload" : "fetch",
+                         copy.bucket ? fmt::format("bucket {}", copy.bucket.value) : "activations");
+    }
     return fmt::format("{} bucket {}",
                        stage.buffers[copy.into.buffer].lifetime == Lifetime::transient ? "narrow" : "collect",
                        copy.bucket.value);
@@ -80,6 +86,12 @@ struct Describer {
   std::string operator()(const Release& end) const { return fmt::format("release buffer {}", end.buffer.value); }
   std::string operator()(const Agree& /*agree*/) const { return "agree on loss and norm"; }
   std::string operator()(const Update& update) const { return fmt::format("update bucket {}", update.bucket.value); }
+  std::string operator()(const Momentum& momentum) const {
+    return fmt::format("update the momentum of bucket {}", momentum.bucket.value);
+  }
+  std::string operator()(const Orthogonalise& batch) const {
+    return fmt::format("orthogonalise a batch of {}", batch.matrices.size());
+  }
 };
 
 }  // namespace
@@ -88,6 +100,7 @@ TransferId planner::started_transfer(const Instruction& instruction) {
   if (const auto* collective = std::get_if<Collective>(&instruction)) return collective->transfer;
   if (const auto* redistribute = std::get_if<Redistribute>(&instruction)) return redistribute->transfer;
   if (const auto* exchange = std::get_if<Exchange>(&instruction)) return exchange->transfer;
+  if (const auto* copy = std::get_if<Copy>(&instruction)) return copy->transfer;
   return {};
 }
 

@@ -4,6 +4,12 @@
 
 namespace zt {
 
+std::int64_t Bucket::largest_part() const {
+  std::int64_t largest = 0;
+  for (int owner = 0; owner + 1 < std::ssize(bounds); ++owner) largest = std::max(largest, part(owner).size());
+  return largest;
+}
+
 Range Layout::owned(BucketId bucket, const Mesh& mesh, int rank) const {
   return buckets[bucket].part(mesh.index_in(group_of(bucket).sharding.state, rank));
 }

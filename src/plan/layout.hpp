@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "config/config.hpp"
 #include "graph/parameter.hpp"
 #include "plan/mesh.hpp"
 #include "support/numbers.hpp"
@@ -15,23 +16,35 @@ using GroupId = Id<struct GroupTag>;
 using BucketId = Id<struct BucketTag>;
 using BufferId = Id<struct BufferTag>;
 
-/// The axes that cut what is kept of a parameter. Along a stage's other axes, ranks hold copies.
+/// What is kept of a parameter: the axes that cut it, and where it lives. Along a stage's other axes, ranks hold
+/// copies.
 struct Sharding {
   Axes state;      ///< Of the master weights and the optimizer. A rank updates its own part.
   Axes gradients;  ///< Those of the state, or none. If they are cut, each micro-batch's are reduced.
   Axes weights;    ///< Likewise. If they are cut, they are gathered for each use.
   Axes windows;    ///< Along these, ranks have different windows of the tensors, which the others then cut.
+  Tier state_in = Tier::device;
+  Tier weights_in = Tier::device;
+  bool orthogonalised = false;  ///< Muon updates it.
+  int granule = 1;              ///< So many elements are one block of NF4, which no owner's part splits.
 
+  [[nodiscard]] Tier gradients_in() const { return state_in == Tier::device ? Tier::device : Tier::host; }
+  /// Whether the device holds a unit's whole gradients only while it computes them.
+  [[nodiscard]] bool gradients_by_unit() const { return gradients || state_in != Tier::device; }
+  [[nodiscard]] bool weights_by_unit() const { return weights || weights_in != Tier::device; }
   [[nodiscard]] Axes copies() const { return stage_axes_for(windows) - state - windows; }
   auto operator<=>(const Sharding&) const = default;
 };
+
+/// What the optimizers keep for each element, by its name in checkpoints.
+inline constexpr std::array moment_kinds{"first_moment", "second_moment"};
 
 /// A group's buffers that last for the whole run. Each holds the whole group, or only a rank's own parts.
 struct Residents {
   BufferId weights;
   BufferId gradients;               ///< Unless it is frozen.
-  BufferId master;                  ///< fp32 weights, where the model's dtype is narrower.
-  std::vector<BufferId> optimizer;  ///< As Plan::optimizer_state names them.
+  BufferId master;                  ///< fp32 weights, unless those above are such and lie with the state.
+  std::vector<BufferId> optimizer;  ///< The first so many of moment_kinds.
 };
 
 struct Placement {
@@ -61,6 +74,7 @@ struct Bucket {
 
   [[nodiscard]] Range whole() const { return {bounds.front(), bounds.back()}; }
   [[nodiscard]] Range part(int owner) const { return {bounds.at(owner), bounds.at(owner + 1)}; }
+  [[nodiscard]] std::int64_t largest_part() const;
 };
 
 struct Layout {

@@ -35,8 +35,8 @@ struct ProgramDraft {
   void await_since(int first) {
     for (int transfer = first; transfer < transfers; ++transfer) ending.emplace_back(Wait{TransferId(transfer)});
   }
-  BufferId new_buffer(RingKey ring, Purpose purpose, DType dtype, std::int64_t elements) {
-    const BufferId id = stage.buffers.add({.purpose = purpose, .dtype = dtype, .elements = elements});
+  BufferId new_buffer(RingKey ring, Purpose purpose, DType dtype, std::int64_t elements, Tier tier = Tier::device) {
+    const BufferId id = stage.buffers.add({.purpose = purpose, .dtype = dtype, .elements = elements, .tier = tier});
     rings[ring].push_back(id);
     return id;
   }
@@ -45,17 +45,23 @@ struct ProgramDraft {
 /// Gives every compute the buffers of its regions.
 void add_activations(const Inputs& inputs, ProgramDraft& draft);
 
+/// Has activations wait on the host through each long pause in their use, if the config says so.
+void offload_activations(const Inputs& inputs, ProgramDraft& draft);
+
 /// Sends activations and their gradients between the stages.
 void add_pipeline_transfers(const Inputs& inputs, std::span<ProgramDraft> drafts);
 
-/// Gives every compute its weights, gathered if they are cut.
+/// Gives every compute its weights, gathered if they are cut, and fetched if they are on the host.
 void add_weights(const Inputs& inputs, ProgramDraft& draft);
 
 /// Gives every compute a place for its gradients, and brings their sum to its owner.
 void add_gradients(const Inputs& inputs, ProgramDraft& draft);
 
 /// Ends a training step: agrees, updates, and refreshes the weights.
-void add_update(ProgramDraft& draft);
+void add_update(const Inputs& inputs, ProgramDraft& draft);
+
+/// Ends with Muon's work on the gradients, if any group is Muon's.
+void add_orthogonalisation(const Inputs& inputs, ProgramDraft& draft);
 
 /// StagePlan::share.
 Program share_weights(const StagePlan& stage);

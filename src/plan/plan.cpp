@@ -56,7 +56,7 @@ void check_plan_size(const Inputs& inputs) {
   }
   double elements = 0;
   for (const Parameter& parameter : inputs.model.parameters) elements += static_cast<double>(parameter.elements());
-  const double rounds = cuts_any(inputs, &Sharding::gradients) ? micro_batches : 1;
+  const double rounds = cuts_any(inputs, &Sharding::gradients) || config.offload.moves_parameters() ? micro_batches : 1;
   const double most_buckets = std::min(most_reductions / rounds, most_slices / inputs.most_owners());
   const double buckets = elements / static_cast<double>(planner::full_bucket_elements(inputs));
   if (buckets > most_buckets) {
@@ -90,6 +90,7 @@ std::vector<ProgramDraft> draft_programs(const Inputs& inputs, planner::Timetabl
     drafts.push_back({.stage = stages[stage], .computes = std::move(timetable.stages[stage]), .gaps = std::move(gaps)});
     add_activations(inputs, drafts.back());
     add_weights(inputs, drafts.back());
+    offload_activations(inputs, drafts.back());
   }
   add_pipeline_transfers(inputs, drafts);
   return drafts;
@@ -99,7 +100,7 @@ void plan_training(const Inputs& inputs, Plan& plan) {
   planner::Timetable timetable = schedule_training(inputs);
   for (ProgramDraft& draft : draft_programs(inputs, timetable, plan.stages)) {
     add_gradients(inputs, draft);
-    add_update(draft);
+    add_update(inputs, draft);
     draft.stage.train = assemble(inputs, draft);
   }
   plan.timeline = std::move(timetable.tasks);
@@ -131,7 +132,12 @@ std::string bubble_notice(const Inputs& inputs, const Plan& plan, double bubble)
 }
 
 void add_notices(const Inputs& inputs, Plan& plan) {
-  if (cuts_any(inputs, &Sharding::gradients) && inputs.micro_batches() > 1) {
+  if (inputs.config.offload.moves_parameters() && inputs.micro_batches() > 1) {
+    plan.notices.push_back(
+        fmt::format("what is offloaded travels in every micro-batch, {} times a step; a larger batch.micro_size moves "
+                    "less, if it fits",
+                    inputs.micro_batches()));
+  } else if (cuts_any(inputs, &Sharding::gradients) && inputs.micro_batches() > 1) {
     plan.notices.push_back(
         fmt::format("{} in every micro-batch, {} times a step; zero.stage = 1 does so once, if it fits",
                     cuts_any(inputs, &Sharding::weights) ? "ZeRO-3 gathers weights and reduces gradients"
@@ -167,10 +173,7 @@ std::vector<Axes> teams_in(const std::vector<StagePlan>& stages) {
 
 Plan plan_programs(const Inputs& inputs, bool with_training) {
   check_plan_size(inputs);
-  Plan plan{.mesh = inputs.mesh,
-            .optimizer_state = planner::optimizer_state_of(inputs.config.optimizer),
-            .micro_batches = inputs.micro_batches(),
-            .stages = make_stages(inputs)};
+  Plan plan{.mesh = inputs.mesh, .micro_batches = inputs.micro_batches(), .stages = make_stages(inputs)};
   if (with_training) plan_training(inputs, plan);
   plan_evaluation(inputs, plan);
   plan.teams = teams_in(plan.stages);

@@ -15,7 +15,7 @@ struct StagePlan {
   std::vector<UnitId> units;
   Layout layout;
   Table<BufferId, Buffer> buffers;
-  std::int64_t arena_bytes = 0;
+  PerValue<Tier, std::int64_t, 2> arena_bytes{};  ///< On the device, and on the host.
   Program share;     ///< After loading: the owners fill in each other's parts of the weights that are kept whole.
   Program train;     ///< One optimizer step.
   Program evaluate;  ///< The loss of as many micro-batches, ending in Agree, which then reads no gradient.
@@ -39,7 +39,6 @@ struct TimedTask {
 struct Plan {
   Mesh mesh;
   std::vector<Axes> teams;  ///< The world, the pipeline, and whatever others the programs communicate in.
-  std::vector<std::string> optimizer_state;  ///< The names of what it keeps for each element, in fp32.
   int micro_batches = 1;
   std::vector<StagePlan> stages;
   std::vector<TimedTask> timeline;  ///< The step with free transfers, in order of start.

@@ -24,14 +24,15 @@ std::int64_t total(const BytesByPurpose& bytes) { return std::accumulate(bytes.b
 
 /// The arena, by what it holds when it is fullest. What packing loses counts as buffers.
 BytesByPurpose arena_by_purpose(const StagePlan& stage) {
-  const planner::Lifetimes lifetimes = planner::find_lifetimes(stage, stage.train);
+  const planner::Lifetimes lifetimes =
+      planner::lifetimes_in(Tier::device, stage, planner::find_lifetimes(stage, stage.train));
   const std::int64_t fullest = planner::find_fullest(stage, lifetimes).instruction;
   BytesByPurpose bytes{};
   for (const BufferId id : lifetimes.ids()) {
     if (lifetimes[id].begin > fullest || lifetimes[id].end <= fullest) continue;
     bytes[stage.buffers[id].purpose] += planner::arena_footprint(stage.buffers[id]);
   }
-  bytes[Purpose::buffers] += stage.arena_bytes - total(bytes);
+  bytes[Purpose::buffers] += stage.arena_bytes[Tier::device] - total(bytes);
   return bytes;
 }
 
@@ -59,14 +60,21 @@ void add_memory(const StagePlan& stage, const Mesh& mesh, const ModelProfile& mo
   const BytesByPurpose library = library_peak(stage, model);
   common[Purpose::activations] += library[Purpose::activations];
   common[Purpose::buffers] += library[Purpose::buffers] + fixed_bytes;
-  for (RankPrediction& rank : ranks) rank.peak_by_purpose = common;
+  for (RankPrediction& rank : ranks) {
+    rank.peak_by_purpose = common;
+    rank.offloaded_bytes = stage.arena_bytes[Tier::host];
+  }
   for (const Buffer& buffer : stage.buffers) {
     if (buffer.lifetime == Lifetime::transient) continue;
     for (RankPrediction& rank : ranks) {
-      rank.peak_by_purpose[buffer.purpose] += buffer.elements_on(mesh, rank.rank) * size_of(buffer.dtype);
+      const std::array sums{&rank.peak_by_purpose[buffer.purpose], &rank.offloaded_bytes, &rank.disk_bytes};
+      *sums.at(static_cast<std::size_t>(buffer.tier)) += buffer.elements_on(mesh, rank.rank) * size_of(buffer.dtype);
     }
   }
-  for (RankPrediction& rank : ranks) rank.peak_tensor_bytes = total(rank.peak_by_purpose);
+  for (RankPrediction& rank : ranks) {
+    rank.peak_tensor_bytes = total(rank.peak_by_purpose);
+    rank.host_bytes = rank.offloaded_bytes;
+  }
 }
 
 /// NCCL has a group for each set of several ranks that a rank communicates in.
@@ -91,25 +99,28 @@ void add_gpu_overhead(const Plan& plan, const Config& config, const ModelProfile
   }
 }
 
-/// The elements of a range of a group that are not padding.
-std::int64_t parameter_elements(const Group& group, Range range) {
+/// The values in a range of a group, without its padding.
+std::int64_t parameter_elements(const ModelProfile& model, const Group& group, Range range) {
   auto placement = std::ranges::upper_bound(group.placements, range.begin, {},
                                             [](const Placement& place) { return place.elements.end; });
   std::int64_t elements = 0;
   for (; placement != group.placements.end() && placement->elements.begin < range.end; ++placement) {
-    elements += overlap(placement->elements, range).size();
+    elements += model.parameters[placement->parameter].values_in(overlap(placement->elements, range).size());
   }
   return elements;
 }
 
-void add_ownership(const StagePlan& stage, const Mesh& mesh, std::span<RankPrediction> ranks) {
+void add_ownership(const StagePlan& stage, const Mesh& mesh, const ModelProfile& model,
+                   std::span<RankPrediction> ranks) {
   for (const BucketId id : stage.layout.buckets.ids()) {
     const Group& group = stage.layout.group_of(id);
-    const std::int64_t saved_bytes =
-        group.trainable ? (1 + std::ssize(group.residents.optimizer)) * size_of(DType::f32) : 0;
+    // Offloaded state is saved without a snapshot.
+    std::int64_t saved_bytes = size_of(DType::f32);
+    for (const BufferId moment : group.residents.optimizer) saved_bytes += size_of(stage.buffers[moment].dtype);
+    if (!group.trainable || group.sharding.state_in != Tier::device) saved_bytes = 0;
     for (RankPrediction& rank : ranks) {
-      rank.owned_elements += parameter_elements(group, stage.layout.owned(id, mesh, rank.rank));
-      rank.host_bytes += parameter_elements(group, stage.layout.counted(id, mesh, rank.rank)) * saved_bytes;
+      rank.owned_elements += parameter_elements(model, group, stage.layout.owned(id, mesh, rank.rank));
+      rank.host_bytes += parameter_elements(model, group, stage.layout.counted(id, mesh, rank.rank)) * saved_bytes;
     }
   }
 }
@@ -118,8 +129,9 @@ void add_ownership(const StagePlan& stage, const Mesh& mesh, std::span<RankPredi
 
 Prediction predict(const Plan& plan, const Config& config, const ModelProfile& model, bool cuda) {
   const std::int64_t tokens = config.batch.micro_size * config.data.sequence_length * plan.micro_batches;
-  const std::int64_t fixed_bytes =
-      model.constant_bytes + (tokens * batch_bytes_per_token) + (cuda ? cuda_workspace_bytes : 0);
+  const std::int64_t fixed_bytes = model.constant_bytes + (tokens * batch_bytes_per_token) +
+                                   (cuda ? cuda_workspace_bytes : 0) +
+                                   (cuda && config.offload.moves_parameters() ? conversion_room_bytes : 0);
   Prediction prediction{.bubble_fraction = bubble_fraction(plan)};
   for (int rank = 0; rank < plan.mesh.world_size(); ++rank) {
     prediction.ranks.push_back({.rank = rank, .stage = plan.mesh.stage_of(rank)});
@@ -128,8 +140,8 @@ Prediction predict(const Plan& plan, const Config& config, const ModelProfile& m
     const auto ranks = std::span(prediction.ranks).subspan(plan.mesh.first_rank_of(stage), plan.mesh.stage_ranks());
     add_memory(plan.stages[stage], plan.mesh, model, fixed_bytes, ranks);
     if (cuda) add_gpu_overhead(plan, config, model, ranks);
-    add_ownership(plan.stages[stage], plan.mesh, ranks);
-    add_traffic(plan.stages[stage], plan.mesh, config.launch.nproc_per_node, ranks);
+    add_ownership(plan.stages[stage], plan.mesh, model, ranks);
+    add_traffic(plan.stages[stage], plan.mesh, model, config.launch.nproc_per_node, ranks);
   }
   return prediction;
 }

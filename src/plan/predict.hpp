@@ -11,6 +11,9 @@
 
 namespace zt {
 
+/// On a GPU, for copies to or from the host that also add or convert.
+inline constexpr std::int64_t conversion_room_bytes = std::int64_t{24} << 20U;
+
 inline constexpr std::size_t purpose_count = 5;
 using BytesByPurpose = PerValue<Purpose, std::int64_t, purpose_count>;
 
@@ -22,8 +25,11 @@ struct RankPrediction {
   BytesByPurpose peak_by_purpose{};      ///< Adds up to peak_tensor_bytes.
   std::int64_t overhead_bytes = 0;       ///< What a GPU holds beside tensors: the CUDA context and NCCL's buffers.
   std::int64_t late_overhead_bytes = 0;  ///< The part of that which it takes only once steps run.
-  std::int64_t host_bytes = 0;           ///< The snapshot that a save holds, in host memory and apart from the peak.
-  std::int64_t bytes_sent_per_step = 0;  ///< In collectives and along the pipeline.
+  std::int64_t host_bytes = 0;  ///< Apart from the peak: what is offloaded there, and the snapshot that a save holds.
+  std::int64_t offloaded_bytes = 0;               ///< The part of that which it always holds.
+  std::int64_t disk_bytes = 0;                    ///< In offload.folder.
+  std::int64_t bytes_moved_per_step = 0;          ///< Between the device and the host, both ways.
+  std::int64_t bytes_sent_per_step = 0;           ///< In collectives and along the pipeline.
   std::int64_t bytes_between_nodes_per_step = 0;  ///< The part of that which goes to other machines.
   std::int64_t collectives_per_step = 0;  ///< Gathers, reductions and Agree; pipeline messages are not collectives.
 

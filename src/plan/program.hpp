@@ -19,7 +19,7 @@ using TransferId = Id<struct TransferTag>;
 enum class Purpose : std::uint8_t { parameters, gradients, optimizer, activations, buffers };
 
 enum class Lifetime : std::uint8_t {
-  transient,  ///< In the arena, from the first instruction that writes it until its Release.
+  transient,  ///< In its tier's arena, from the first instruction that writes it until its Release.
   resident,   ///< For the whole run, and the same size on every rank.
   sharded,    ///< For the whole run; it holds a rank's own parts of buckets, one after another.
 };
@@ -32,6 +32,7 @@ struct Buffer {
   Axes cut_by;                                  ///< If sharded.
   std::vector<std::int64_t> elements_by_owner;  ///< If sharded.
   std::int64_t arena_offset_bytes = 0;          ///< If transient.
+  Tier tier = Tier::device;                     ///< Only copies and the optimizer touch what is elsewhere.
 
   [[nodiscard]] std::int64_t elements_on(const Mesh& mesh, int rank) const {
     return lifetime == Lifetime::sharded ? elements_by_owner.at(mesh.index_in(cut_by, rank)) : elements;
@@ -118,12 +119,14 @@ struct Collective {
   TransferId transfer;
 };
 
-/// Moves a gradient to another buffer, which may have another dtype.
+/// Moves a bucket's gradient to another buffer, which may have another dtype, or copies its weights. Without a bucket,
+/// it copies all of a buffer of activations. Between the device and the host it is a transfer, and is only started.
 struct Copy {
   BucketId bucket;
   BucketView from;
   BucketView into;
   bool adds = false;
+  TransferId transfer;
 };
 
 /// A whole buffer, to or from the rank of another stage that reads the same rows.
@@ -152,13 +155,37 @@ struct Release {
 /// collective of the whole world, awaited at once, and the program's one host synchronisation.
 struct Agree {};
 
-/// Applies the optimizer to what the rank owns of a bucket, and refreshes that part of its weights.
+/// Advances Muon's momentum in what the rank owns of a bucket, and puts the step's direction in the gradient's place.
+struct Momentum {
+  BucketId bucket;
+};
+
+/// One of NamedTensor::matrices, whole.
+struct WholeMatrix {
+  ParamId parameter;
+  int part = 0;
+  std::int64_t index = 0;
+  int owner = 0;  ///< The member of the team that orthogonalises it.
+};
+
+/// Brings each matrix's direction to its owner, and the orthogonalised one back to all who update a part of it. All of
+/// a stage's ranks take part, and it is awaited at once.
+struct Orthogonalise {
+  Axes axes;
+  std::vector<WholeMatrix> matrices;
+  BufferId pieces;     ///< For what a rank sends, or receives at a time.
+  BufferId assembled;  ///< For an owner's matrices.
+  BufferId work;       ///< For the iteration on one.
+};
+
+/// Applies the optimizer to what the rank owns of a bucket, and refreshes that part of its weights. It runs on the host
+/// unless the state is on the device; state on disk, and weights on the other side, are streamed.
 struct Update {
   BucketId bucket;
 };
 
-using Instruction =
-    std::variant<Compute, Collective, Copy, Exchange, Wait, Release, Agree, Update, Redistribute, Resume>;
+using Instruction = std::variant<Compute, Collective, Copy, Exchange, Wait, Release, Agree, Update, Redistribute,
+                                 Resume, Momentum, Orthogonalise>;
 
 /// It starts and ends with no transfer in flight and no transient buffer alive, and ends with all resident weights
 /// current.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <span>
 #include <utility>
 
@@ -19,8 +20,9 @@ constexpr int sliced = -1;
 std::int64_t elements_of(const Inputs& inputs, ParamId tensor) { return inputs.model.parameters[tensor].elements(); }
 
 /// One offset serves a group's weights, its gradients and their copy on the wire, so the narrowest dtype decides.
-std::int64_t alignment_elements(const Inputs& inputs) {
-  return alignment_bytes / std::min(size_of(inputs.model.dtype), size_of(inputs.config.precision.reduce_dtype));
+std::int64_t alignment_elements(const Inputs& inputs, int granule) {
+  return std::lcm(
+      granule, alignment_bytes / std::min(size_of(inputs.model.dtype), size_of(inputs.config.precision.reduce_dtype)));
 }
 
 std::int64_t largest_bucket(const Inputs& inputs, std::int64_t multiple_of) {
@@ -35,7 +37,7 @@ std::vector<Tensors> group_tensors(const Inputs& inputs, const std::vector<UnitI
   const auto close = [&](bool all) {
     for (auto& [kind, tensors] : open) {
       const auto& [frozen, sharding] = kind;
-      if (!tensors.empty() && (all || sharding.weights || (sharding.gradients && !frozen)))
+      if (!tensors.empty() && (all || sharding.weights_by_unit() || (sharding.gradients_by_unit() && !frozen)))
         groups.push_back(std::exchange(tensors, {}));
     }
   };
@@ -46,7 +48,8 @@ std::vector<Tensors> group_tensors(const Inputs& inputs, const std::vector<UnitI
       placed[tensor.value] = true;
       const bool trains = inputs.model.parameters[tensor].trainable;
       const Sharding& sharding = inputs.shardings[tensor];
-      if (inputs.is_tied(tensor) || (trains && sharding.gradients && !inputs.config.zero.contiguous_gradients)) {
+      if (inputs.is_tied(tensor) ||
+          (trains && sharding.gradients_by_unit() && !inputs.config.zero.contiguous_gradients)) {
         groups.push_back({tensor});
       } else {
         open[{!trains, sharding}].push_back(tensor);
@@ -92,12 +95,14 @@ struct GroupBuilder {
   GroupId id;
 
   [[nodiscard]] int owner_count() const { return inputs.mesh.size(layout.groups[id].sharding.state); }
+  [[nodiscard]] int granule() const { return layout.groups[id].sharding.granule; }
+  [[nodiscard]] std::int64_t alignment() const { return alignment_elements(inputs, granule()); }
   [[nodiscard]] std::int64_t end() const { return layout.groups[id].elements; }
 
   void place(ParamId tensor) const {
     Group& group = layout.groups[id];
     group.placements.push_back({tensor, {group.elements, group.elements + elements_of(inputs, tensor)}});
-    group.elements += round_up(elements_of(inputs, tensor), alignment_elements(inputs));
+    group.elements += round_up(elements_of(inputs, tensor), alignment());
   }
 
   void add_bucket(std::vector<std::int64_t> bounds) const {
@@ -107,10 +112,10 @@ struct GroupBuilder {
   /// The short bucket comes first: backward finishes it last, when no compute is left to hide its reduction.
   void add_sliced(std::span<const ParamId> tensors) const {
     const int count = owner_count();
-    const std::int64_t full = full_bucket_elements(inputs);
+    const std::int64_t full = full_bucket_elements(inputs, granule());
     std::int64_t begin = end();
     for (const ParamId tensor : tensors) place(tensor);
-    layout.groups[id].elements = begin + round_up(end() - begin, inputs.most_owners() * alignment_elements(inputs));
+    layout.groups[id].elements = begin + round_up(end() - begin, inputs.most_owners() * alignment());
     while (begin < end()) {
       const std::int64_t size = ((end() - begin - 1) % full) + 1;
       std::vector<std::int64_t> bounds(count + 1);
@@ -128,7 +133,7 @@ struct GroupBuilder {
       place(tensor);
       std::fill(parts.begin() + owners[tensor] + 1, parts.end(), end());
     }
-    const std::int64_t full = largest_bucket(inputs, alignment_elements(inputs));
+    const std::int64_t full = largest_bucket(inputs, alignment());
     for (std::int64_t begin = parts.front(); begin < end(); begin += full) {
       std::vector<std::int64_t> bounds = parts;
       for (std::int64_t& bound : bounds) bound = std::clamp(bound, begin, begin + full);
@@ -150,7 +155,7 @@ struct GroupBuilder {
         add_sliced({&tensor, 1});
         continue;
       }
-      const std::int64_t size = round_up(elements_of(inputs, tensor), alignment_elements(inputs));
+      const std::int64_t size = round_up(elements_of(inputs, tensor), alignment());
       if (held + size > inputs.config.zero.reduce_bucket_size) {
         add_dealt(hand, owners);
         hand.clear();
@@ -190,21 +195,31 @@ std::vector<std::int64_t> assign_shard_offsets(Layout& layout, const std::vector
   return totals;
 }
 
-/// For groups that are alike. What is cut lies in one buffer for all of them, and what is whole in one for each.
+std::size_t moments_of(const OptimizerConfig& optimizer, const Sharding& sharding) {
+  if (optimizer.type == OptimizerType::sgd) return optimizer.momentum != 0 ? 1 : 0;
+  return sharding.orthogonalised ? 1 : 2;
+}
+
+/// For groups that are alike. What is cut or offloaded lies in one buffer for all of them, and what is whole in one for
+/// each.
 void add_residents(const Inputs& inputs, const std::vector<GroupId>& groups, StagePlan& stage) {
   const Group& first = stage.layout.groups[groups.front()];
   const Sharding& sharding = first.sharding;
   const std::vector<std::int64_t> totals = assign_shard_offsets(stage.layout, groups, inputs.mesh.size(sharding.state));
-  const auto sharded = [&](Purpose purpose, DType dtype) {
-    return stage.buffers.add({purpose, Lifetime::sharded, dtype, 0, sharding.state, totals});
+  const auto sharded = [&](Purpose purpose, DType dtype, Tier tier) {
+    return stage.buffers.add({purpose, Lifetime::sharded, dtype, 0, sharding.state, totals, 0, tier});
   };
   Residents common;
-  if (sharding.weights) common.weights = sharded(Purpose::parameters, inputs.model.dtype);
+  if (sharding.weights_by_unit())
+    common.weights = sharded(Purpose::parameters, inputs.model.dtype, sharding.weights_in);
   if (first.trainable) {
-    if (sharding.gradients) common.gradients = sharded(Purpose::gradients, inputs.gradient_dtype());
-    if (inputs.model.dtype != DType::f32) common.master = sharded(Purpose::optimizer, DType::f32);
-    common.optimizer.resize(optimizer_state_of(inputs.config.optimizer).size());
-    for (BufferId& buffer : common.optimizer) buffer = sharded(Purpose::optimizer, DType::f32);
+    if (sharding.gradients_by_unit())
+      common.gradients = sharded(Purpose::gradients, inputs.gradient_dtype(), sharding.gradients_in());
+    if (inputs.model.dtype != DType::f32 || sharding.weights_in != sharding.state_in)
+      common.master = sharded(Purpose::optimizer, DType::f32, sharding.state_in);
+    common.optimizer.resize(moments_of(inputs.config.optimizer, sharding));
+    for (BufferId& buffer : common.optimizer)
+      buffer = sharded(Purpose::optimizer, inputs.config.optimizer.state_dtype, sharding.state_in);
   }
   for (const GroupId id : groups) {
     Group& group = stage.layout.groups[id];
@@ -212,8 +227,8 @@ void add_residents(const Inputs& inputs, const std::vector<GroupId>& groups, Sta
       return stage.buffers.add({purpose, Lifetime::resident, dtype, group.elements});
     };
     group.residents = common;
-    if (!sharding.weights) group.residents.weights = whole(Purpose::parameters, inputs.model.dtype);
-    if (!sharding.gradients && group.trainable)
+    if (!sharding.weights_by_unit()) group.residents.weights = whole(Purpose::parameters, inputs.model.dtype);
+    if (!sharding.gradients_by_unit() && group.trainable)
       group.residents.gradients = whole(Purpose::gradients, inputs.gradient_dtype());
   }
 }
@@ -233,19 +248,22 @@ void distribute(Inputs& inputs, int world_size) {
     const Axes owners =
         inputs.mesh.spanned(stage_axes_for(parameter.cut_by)) - parameter.cut_by - Axes{Axis::replica, Axis::tensor};
     const auto cut_from = [&](int lowest) { return stage >= lowest ? owners : Axes{}; };
-    inputs.shardings.add(
-        {.state = cut_from(1), .gradients = cut_from(2), .weights = cut_from(3), .windows = parameter.cut_by});
+    // Of what is offloaded, a rank keeps only the part that it owns.
+    const OffloadConfig& offload = inputs.config.offload;
+    inputs.shardings.add({.state = cut_from(1),
+                          .gradients = cut_from(offload.optimizer == Tier::device ? 2 : 1),
+                          .weights = cut_from(offload.weights == Tier::device ? 3 : 1),
+                          .windows = parameter.cut_by,
+                          .state_in = offload.optimizer,
+                          .weights_in = offload.weights,
+                          .orthogonalised = inputs.config.optimizer.type == OptimizerType::muon &&
+                                            parameter.trainable && parameter.parts.front().matrices > 0,
+                          .granule = parameter.nf4_block > 0 ? parameter.slots : 1});
   }
 }
 
-std::vector<std::string> optimizer_state_of(const OptimizerConfig& optimizer) {
-  if (optimizer.type == OptimizerType::adamw) return {"first_moment", "second_moment"};
-  if (optimizer.momentum != 0) return {"first_moment"};
-  return {};
-}
-
-std::int64_t full_bucket_elements(const Inputs& inputs) {
-  return largest_bucket(inputs, inputs.most_owners() * alignment_elements(inputs));
+std::int64_t full_bucket_elements(const Inputs& inputs, int granule) {
+  return largest_bucket(inputs, inputs.most_owners() * alignment_elements(inputs, granule));
 }
 
 void shard_stage(const Inputs& inputs, StagePlan& stage) {

@@ -7,15 +7,13 @@
 
 namespace zt::planner {
 
-/// Gives the inputs the mesh and the shardings that [zero] stands for. Nothing after it reads the ZeRO stage.
+/// Gives the inputs the mesh and the shardings that [zero] and [offload] stand for. Nothing after it reads the ZeRO
+/// stage.
 void distribute(Inputs& inputs, int world_size);
-
-/// The names of the tensors that the optimizer keeps beside each parameter.
-std::vector<std::string> optimizer_state_of(const OptimizerConfig& optimizer);
 
 /// The size of a full bucket of equal slices: reduce_bucket_size, rounded down to slices that are aligned, but
 /// never to nothing.
-std::int64_t full_bucket_elements(const Inputs& inputs);
+std::int64_t full_bucket_elements(const Inputs& inputs, int granule = 1);
 
 /// Fills in the layout, and the buffers that last for the whole run, of a stage whose units are set.
 void shard_stage(const Inputs& inputs, StagePlan& stage);

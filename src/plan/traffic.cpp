@@ -75,9 +75,71 @@ void add_collectives(const Mesh& mesh, Axes axes, const std::vector<Parts>& part
   }
 }
 
+/// Muon's directions go from those who count them to each matrix's owner, and back to all copies. Owners and holders
+/// are taken to be evenly mixed.
+void add_orthogonalisation(const StagePlan& stage, const Mesh& mesh, const ModelProfile& model, int ranks_per_node,
+                           std::span<RankPrediction> ranks) {
+  std::map<ParamId, int> copies;
+  for (const Group& group : stage.layout.groups) {
+    for (const Placement& placement : group.placements)
+      copies[placement.parameter] = mesh.size(group.sharding.copies());
+  }
+  std::int64_t to_owners = 0;
+  std::vector<std::int64_t> back(ranks.size());
+  for (const Instruction& instruction : stage.train.instructions) {
+    const auto* batch = std::get_if<Orthogonalise>(&instruction);
+    if (batch == nullptr) continue;
+    for (const WholeMatrix& matrix : batch->matrices) {
+      const NamedTensor& tensor = model.parameters[matrix.parameter].parts.at(matrix.part);
+      const std::int64_t bytes =
+          tensor.whole_elements() / tensor.matrices * size_of(stage.buffers[batch->pieces].dtype);
+      to_owners += bytes;
+      back.at(matrix.owner) += bytes * copies.at(matrix.parameter);
+    }
+  }
+  const std::int64_t all = std::ssize(ranks);
+  for (std::size_t i = 0; i < ranks.size(); ++i) {
+    const std::int64_t for_each_peer = ((to_owners / all) + back[i]) / all;
+    ranks[i].bytes_sent_per_step += for_each_peer * (all - 1);
+    ranks[i].bytes_between_nodes_per_step += for_each_peer * std::max<std::int64_t>(all - ranks_per_node, 0);
+  }
+}
+
+void add_moves(const StagePlan& stage, const Mesh& mesh, std::span<RankPrediction> ranks) {
+  const auto width = [&](BufferId buffer) { return size_of(stage.buffers[buffer].dtype); };
+  std::map<BucketId, std::int64_t> bytes_per_owned;
+  std::int64_t activation_bytes = 0;
+  for (const Instruction& instruction : stage.train.instructions) {
+    if (const auto* copy = std::get_if<Copy>(&instruction); copy != nullptr && copy->transfer) {
+      const BufferId on_host =
+          stage.buffers[copy->from.buffer].tier == Tier::host ? copy->from.buffer : copy->into.buffer;
+      if (copy->bucket) {
+        bytes_per_owned[copy->bucket] += (copy->adds ? 2 : 1) * width(on_host);
+      } else {
+        activation_bytes += stage.buffers[on_host].elements * width(on_host);
+      }
+    } else if (const auto* update = std::get_if<Update>(&instruction)) {
+      const Group& group = stage.layout.group_of(update->bucket);
+      const Sharding& sharding = group.sharding;
+      std::int64_t& bytes = bytes_per_owned[update->bucket];
+      if (sharding.gradients_in() != sharding.weights_in)
+        bytes += width(sharding.weights_in == Tier::host ? group.residents.weights : group.residents.master);
+      if (sharding.orthogonalised && sharding.gradients_in() == Tier::host)
+        bytes += 2 * width(group.residents.gradients);
+    }
+  }
+  std::erase_if(bytes_per_owned, [](const auto& entry) { return entry.second == 0; });
+  for (RankPrediction& rank : ranks) {
+    rank.bytes_moved_per_step = activation_bytes;
+    for (const auto& [bucket, bytes] : bytes_per_owned)
+      rank.bytes_moved_per_step += bytes * stage.layout.owned(bucket, mesh, rank.rank).size();
+  }
+}
+
 }  // namespace
 
-void add_traffic(const StagePlan& stage, const Mesh& mesh, int ranks_per_node, std::span<RankPrediction> ranks) {
+void add_traffic(const StagePlan& stage, const Mesh& mesh, const ModelProfile& model, int ranks_per_node,
+                 std::span<RankPrediction> ranks) {
   std::int64_t collectives = mesh.world_size() > 1 ? 1 : 0;
   std::map<int, std::int64_t> bytes_by_stage;
   for (const Instruction& instruction : stage.train.instructions) {
@@ -99,6 +161,8 @@ void add_traffic(const StagePlan& stage, const Mesh& mesh, int ranks_per_node, s
   }
   for (const auto& [axes, parts] : count_parts(stage, mesh, ranks))
     add_collectives(mesh, axes, parts, ranks_per_node, ranks);
+  add_orthogonalisation(stage, mesh, model, ranks_per_node, ranks);
+  add_moves(stage, mesh, ranks);
 }
 
 }  // namespace zt

@@ -7,6 +7,7 @@
 namespace zt {
 
 /// Counts what each of a stage's ranks sends in a training step, as if each part went straight to each peer.
-void add_traffic(const StagePlan& stage, const Mesh& mesh, int ranks_per_node, std::span<RankPrediction> ranks);
+void add_traffic(const StagePlan& stage, const Mesh& mesh, const ModelProfile& model, int ranks_per_node,
+                 std::span<RankPrediction> ranks);
 
 }  // namespace zt

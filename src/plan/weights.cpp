@@ -1,6 +1,7 @@
 // Brings the weights to the computes that read them, and updates them.
 
 #include <algorithm>
+#include <utility>
 
 #include "plan/passes.hpp"
 #include "plan/sharding.hpp"
@@ -52,15 +53,31 @@ bool worth_keeping(const Inputs& inputs, const Group& group, const Gathered& cop
   return head && inputs.is_tied(group.placements.front().parameter) && copy.micro_batch == user.micro_batch;
 }
 
-BufferId gather_group(const Inputs& inputs, ProgramDraft& draft, GroupId id, std::size_t start_gap,
-                      std::size_t wait_gap) {
+/// The gaps in which a group's way to a compute begins, in which its parts are gathered, and in which it ends.
+struct Way {
+  std::size_t fetch = 0, gather = 0, arrival = 0;
+};
+
+BufferId gather_group(const Inputs& inputs, ProgramDraft& draft, GroupId id, const Way& way) {
   const Group& group = draft.stage.layout.groups[id];
-  const RingKey ring{.holds = Holds::weights, .index = id.value, .phase = draft.computes[wait_gap].compute.phase};
+  const RingKey ring{.holds = Holds::weights, .index = id.value, .phase = draft.computes[way.arrival].compute.phase};
   const BufferId buffer = draft.new_buffer(ring, Purpose::parameters, inputs.model.dtype, group.elements);
   for (const BucketId bucket : group.buckets) {
-    const TransferId transfer = draft.new_transfer();
-    draft.gaps[start_gap][Priority::gathers].emplace_back(gather(draft.stage, bucket, buffer, transfer));
-    draft.gaps[wait_gap][Priority::waits].emplace_back(Wait{transfer});
+    Collective all = gather(draft.stage, bucket, buffer, draft.new_transfer());
+    draft.gaps[way.arrival][Priority::waits].emplace_back(Wait{all.transfer});
+    std::vector<Instruction>& gathers = draft.gaps[way.gather][Priority::gathers];
+    if (group.sharding.weights_in == Tier::host) {
+      const BucketView own{buffer, Extent::part, all.data.offset};
+      Copy fetch{.bucket = bucket, .from = std::exchange(all.source, own), .into = own, .transfer = all.transfer};
+      if (!all.axes) {
+        gathers.emplace_back(fetch);
+        continue;
+      }
+      fetch.transfer = draft.new_transfer();
+      draft.gaps[way.fetch][Priority::gathers].emplace_back(fetch);
+      gathers.emplace_back(Wait{fetch.transfer});
+    }
+    gathers.emplace_back(all);
   }
   return buffer;
 }
@@ -76,12 +93,13 @@ void gather_weights(const Inputs& inputs, ProgramDraft& draft) {
     uses.push_back(k);
     for (GroupBuffer& weights : compute.weights) {
       const Group& group = draft.stage.layout.groups[weights.group];
-      if (!group.sharding.weights) continue;
+      if (!group.sharding.weights_by_unit()) continue;
       Gathered& copy = copies[weights.group];
       // It would be fetched again the moment that it was freed.
       const bool in_reach = use - copy.last_use <= ahead + 1;
       if (!copy.buffer || !(in_reach || worth_keeping(inputs, group, copy, compute))) {
-        copy.buffer = gather_group(inputs, draft, weights.group, uses[use - std::min(use, ahead)], k);
+        const auto sooner = [&](std::size_t by) { return uses[use - std::min(use, by)]; };
+        copy.buffer = gather_group(inputs, draft, weights.group, {sooner(ahead > 0 ? ahead + 1 : 0), sooner(ahead), k});
       }
       copy.last_use = use;
       copy.micro_batch = compute.micro_batch;
@@ -97,9 +115,10 @@ void add_weights(const Inputs& inputs, ProgramDraft& draft) {
   gather_weights(inputs, draft);
 }
 
-void add_update(ProgramDraft& draft) {
+void add_update(const Inputs& inputs, ProgramDraft& draft) {
   const Layout& layout = draft.stage.layout;
   draft.ending.emplace_back(Agree{});
+  add_orthogonalisation(inputs, draft);
   const int first = draft.transfers;
   for (const BucketId bucket : layout.buckets.ids()) {
     const Group& group = layout.group_of(bucket);

@@ -18,6 +18,7 @@ support_dep = declare_dependency(
       'json.cpp',
       'log.cpp',
       'machine.cpp',
+      'nf4.cpp',
       'printable.cpp',
       'progress_line.cpp',
       'random.cpp',

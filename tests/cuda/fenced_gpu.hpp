@@ -3,6 +3,7 @@
 // An emulated GPU with a real one's manners. The host cannot touch its memory (that is a segfault), its kernels refuse
 // the host's memory, and a replay repeats the recorded calls with their old arguments.
 
+#include <cuda_runtime_api.h>
 #include <sys/mman.h>
 
 #include <map>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "emulated_gpu.hpp"
+#include "engine/cuda/host_link.hpp"
 #include "support/error.hpp"
 
 namespace zt {
@@ -65,6 +67,11 @@ class FencedGpu final : public EmulatedGpu, private Kernels {
     if (!open_) ::mprotect(memory_, capacity, PROT_NONE);
   }
 
+  void carry_out(const Move& move) override {
+    require_own((move.to_host ? move.from : move.into).data);
+    on_device([&] { link_.wait(link_.start(move)); });
+  }
+
   void run(const KernelCall& call) override {
     const auto require_all_own = [&](const auto& args) {
       for (const void* address : args.addresses()) require_own(address);
@@ -80,6 +87,9 @@ class FencedGpu final : public EmulatedGpu, private Kernels {
   std::int64_t used_ = 0;
   std::map<std::vector<std::uintptr_t>, Graph> graphs_;
   Graph* recording_ = nullptr;
+  static constexpr std::int64_t link_bytes = 3 * 4 * alignment_bytes;  // So that a move has several pieces.
+  CUstream_st stream_;
+  HostLink link_{&stream_, link_bytes, [this] { return allocate(link_bytes); }};
 };
 
 }  // namespace zt

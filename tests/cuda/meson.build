@@ -27,6 +27,7 @@ unit_tests += {
       '../../src/engine/cuda/attention_routes.cpp',
       '../../src/engine/cuda/destinations.cpp',
       '../../src/engine/cuda/gpu_kernels.cpp',
+      '../../src/engine/cuda/host_link.cpp',
       '../../src/engine/cuda/staging.cpp',
       '../../src/kernels/cuda/status.cpp',
       'emulator/libtorch_ops.cpp',

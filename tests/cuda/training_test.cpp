@@ -62,6 +62,39 @@ TEST_CASE("the CUDA kernels route tokens, in replayed graphs on expert ranks, as
              Catch::Matchers::Equals(""));
 }
 
+TEST_CASE("offloading, Muon and NF4 train on a GPU's terms what a CPU trains without offloading") {
+  const auto [model, offload] =
+      GENERATE(std::pair(Settings{"optimizer.type=adamw", "optimizer.eps=1"},
+                         Settings{"offload.optimizer=host", "offload.weights=host", "offload.activations=host"}),
+               std::pair(Settings{"optimizer.type=muon", "optimizer.eps=1", "optimizer.lr=0.01"},
+                         Settings{"offload.optimizer=disk"}),
+               std::pair(Settings{"lora.base_dtype=nf4", "model.hidden_size=16"}, Settings{"offload.weights=host"}));
+  CAPTURE(model, offload);
+  const Workbench bench;
+  const Outcome ours =
+      train_in_process(bench.job(1, small + model + offload + Settings{"compile.mode=reduce-overhead"}), on_fenced_gpu);
+  CHECK_THAT(difference(ours, train_in_process(bench.job(1, small + model))), Catch::Matchers::Equals(""));
+}
+
+TEST_CASE("in bf16, moves that convert, moments that round at random and fp8 products follow the CPU's") {
+  const Settings variant =
+      GENERATE(Settings{"offload.optimizer=host", "precision.main_grad=false"},
+               Settings{"offload.weights=host", "optimizer.state_dtype=bf16", "optimizer.momentum=0.9"},
+               Settings{"precision.products=fp8"});
+  CAPTURE(variant);
+  const Workbench bench;
+  const Job job =
+      bench.job(1, small + variant + Settings{"precision.dtype=bf16", "model.hidden_size=16", "run.steps=1"});
+  const Outcome ours = train_in_process(job, on_fenced_gpu);
+  const Outcome expected = train_in_process(job);
+  const double tolerance = job.config.precision.products == Products::fp8 ? 0.3 : 0.05;
+  for (const auto& [name, wanted] : expected.end) {
+    CAPTURE(name);
+    CHECK(distance(ours.end.at(name), wanted) < tolerance * distance(wanted, expected.start.at(name)));
+  }
+  CHECK(std::abs((ours.validation_loss / expected.validation_loss) - 1) < tolerance / 20);
+}
+
 TEST_CASE("examples in 16 bits go through flash attention if they are packed, else through cuDNN, and follow fp32") {
   const auto [dtype, pack] =
       GENERATE(std::pair<std::string, bool>("bf16", true), std::pair<std::string, bool>("fp16", true),

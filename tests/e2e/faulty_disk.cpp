@@ -1,6 +1,7 @@
 // Preloaded into the binary, this makes writes misbehave if their file's path matches the glob FAULT_PATH.
-// FAULT is "full", "kill" (half way through the write), or a number of seconds to take. If FAULT_WHILE is set, they
-// misbehave only while that file exists. FREE_BYTES is what every disk claims to have free.
+// FAULT is "full", "kill" (half way through the write), "lost" (as a later fdatasync says), or a number of seconds to
+// take. If FAULT_WHILE is set, they misbehave only while that file exists. FREE_BYTES is what every disk claims to have
+// free.
 
 #include <dlfcn.h>
 #include <fnmatch.h>
@@ -35,6 +36,23 @@ extern "C" int statvfs(const char* path, struct statvfs* found) noexcept {
   if (const char* bytes = std::getenv("FREE_BYTES"))
     found->f_bavail = std::strtoul(bytes, nullptr, 10) / found->f_frsize;
   return result;
+}
+
+/// As a file system that copies on write, or a disk that is dying, would answer.
+extern "C" ssize_t pwrite64(int descriptor, const void* bytes, size_t count, off64_t offset) {
+  const char* fault = std::getenv("FAULT");
+  if (fault == nullptr || std::strcmp(fault, "full") != 0 || !is_affected(descriptor))
+    return ::syscall(SYS_pwrite64, descriptor, bytes, count, offset);
+  errno = ENOSPC;
+  return -1;
+}
+
+extern "C" int fdatasync(int descriptor) {
+  const char* fault = std::getenv("FAULT");
+  if (fault == nullptr || std::strcmp(fault, "lost") != 0 || !is_affected(descriptor))
+    return static_cast<int>(::syscall(SYS_fdatasync, descriptor));
+  errno = EIO;
+  return -1;
 }
 
 extern "C" ssize_t write(int descriptor, const void* bytes, size_t count) {

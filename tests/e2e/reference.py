@@ -2,6 +2,7 @@
 
 import array
 import copy
+import re
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -75,15 +76,41 @@ class Reference:
         return [step[name] for step in self.steps]
 
 
-def make_optimizer(settings, parameters):
+class MuonAndAdamw:
+    """torch.optim.Muon on views of the blocks' matrices, one for each that the published files have."""
+
+    def __init__(self, settings, model, parameters):
+        halves = 2 if model.config.model_type in ("mixtral", "qwen3_moe", "deepseek_v3") else 1
+        self.views = {}
+        for name, parameter in parameters.items():
+            if re.search(r"\.\d+\.", name) and parameter.dim() >= 2 and not re.search("bias|conv1d", name):
+                count = len(parameter) * (halves if name.endswith("gate_up_proj") else 1) if parameter.dim() == 3 else 1
+                self.views[parameter] = parameter.detach().view(count, -1, parameter.shape[-1]).unbind()
+        rest = {name: parameter for name, parameter in parameters.items() if parameter not in self.views}
+        self.adamw = make_optimizer(settings | {"optimizer.type": "adamw"}, model, rest)
+        matrices = [view for views in self.views.values() for view in views]
+        decay = settings.get("optimizer.weight_decay", 0.1)
+        self.muon = torch.optim.Muon(matrices, settings["optimizer.lr"], decay, adjust_lr_fn="match_rms_adamw")
+
+    def step(self):
+        for parameter, views in self.views.items():
+            for view, gradient in zip(views, parameter.grad.view(-1, *views[0].shape), strict=True):
+                view.grad = gradient
+        self.muon.step()
+        self.adamw.step()
+
+
+def make_optimizer(settings, model, parameters):
+    if settings.get("optimizer.type") == "muon":
+        return MuonAndAdamw(settings, model, parameters)
     decay = settings.get("optimizer.weight_decay", 0.1)
     groups = [
-        {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": decay},
-        {"params": [p for p in parameters if p.dim() < 2], "weight_decay": 0.0},
+        {"params": [p for p in parameters.values() if p.dim() >= 2], "weight_decay": decay},
+        {"params": [p for p in parameters.values() if p.dim() < 2], "weight_decay": 0.0},
     ]
     if settings.get("optimizer.type") == "sgd":
         return torch.optim.SGD(groups, lr=settings["optimizer.lr"], momentum=settings.get("optimizer.momentum", 0.0))
-    return torch.optim.AdamW(groups, lr=settings["optimizer.lr"], betas=(0.9, 0.95), eps=1e-8)
+    return torch.optim.AdamW(groups, settings["optimizer.lr"], (0.9, 0.95), settings.get("optimizer.eps", 1e-8))
 
 
 def train_reference(settings, model=None, batch_of_step=None):
@@ -93,8 +120,8 @@ def train_reference(settings, model=None, batch_of_step=None):
     for name, parameter in model.named_parameters():
         if any(fnmatchcase(name, glob) for glob in settings.get("model.freeze", [])):
             parameter.requires_grad_(False)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = make_optimizer(settings, trained)
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    optimizer = make_optimizer(settings, model, trained)
 
     def rows_of_step(step):
         rows, size = token_rows(settings), settings["batch.global_size"]
@@ -103,10 +130,12 @@ def train_reference(settings, model=None, batch_of_step=None):
 
     result = Reference({name: parameter.detach().clone() for name, parameter in model.named_parameters()})
     for step in range(1, settings["run.steps"] + 1):
-        optimizer.zero_grad()
+        model.zero_grad()
         loss = loss_of(model, *(batch_of_step or rows_of_step)(step))
         loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(trained, settings.get("optimizer.max_grad_norm", 1.0) or float("inf"))
+        norm = torch.nn.utils.clip_grad_norm_(
+            trained.values(), settings.get("optimizer.max_grad_norm", 1.0) or float("inf")
+        )
         optimizer.step()
         result.steps.append({"loss": loss.item(), "grad_norm": norm.item()})
     result.weights = {name: parameter.detach() for name, parameter in model.named_parameters()}

@@ -53,7 +53,7 @@ def test_every_error_comes_at_once_with_its_line_and_a_way_out(tmp_path):
         "13": "batch.global_size = 8 is not a multiple of micro_size 2 x 3 data-parallel ranks; 6 or 12 would work",
         "16": "unknown key zero.overlap_com; did you mean zero.overlap_comm?",
         "17": "from 0 to 3",
-        "18": "DeepSpeed's, so remove it: nothing is offloaded",
+        "18": "DeepSpeed's, so remove it: it tunes DeepSpeed's offloading",
         "20": '"fp32", "bf16", "fp16"',
         "22": 'optimizer.lr = "fast" is not valid',
         "24": 'ours is precision.dtype = "bf16"',

@@ -81,6 +81,25 @@ def test_the_gpu_trains_what_the_cpu_does(tmp_path, variant, dtype, mode):
     assert_close([run.validation[3]], [expected.validation[3]], TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize(
+    ("keys", "tolerance"),
+    [
+        ({f"offload.{what}": "host" for what in ("optimizer", "weights", "activations")}, 1e-4),
+        ({"offload.optimizer": "disk", "optimizer.type": "muon", "optimizer.state_dtype": "bf16"}, 1e-3),
+        ({"lora.base_dtype": "nf4", "offload.weights": "host"}, 1e-4),
+        ({"precision.dtype": "bf16", "precision.products": "fp8"}, 0.1),
+    ],
+    ids=["host", "disk-muon", "nf4", "fp8"],
+)
+def test_what_saves_memory_trains_what_the_cpu_does(tmp_path, keys, tolerance):
+    settings = variant_settings(tmp_path, "plain") | keys
+    expected = train({**settings, "run.device": "cpu", "run.output_dir": tmp_path / "cpu"}, binary=CUDA_BINARY)
+    run = on_gpu(settings | {"compile.mode": "reduce-overhead"}, status=None)
+    if "needs compute capability" in run.stderr:
+        pytest.skip("this GPU has no fp8")
+    assert_same_run(run, expected, tolerance)
+
+
 def test_a_deterministic_run_resumes_to_the_same_bits_under_graphs(tmp_path):
     settings = variant_settings(tmp_path, "packed") | {"precision.dtype": "bf16", "run.deterministic": True}
     whole = on_gpu({**settings, "run.steps": 6, "run.output_dir": tmp_path / "whole"})

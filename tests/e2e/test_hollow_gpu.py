@@ -126,6 +126,31 @@ def test_attention_takes_the_gpus_best_route_and_writes_its_results_in_place(
     assert count(step, "Combine") == 4, "only each block's last residual sum"
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_what_is_offloaded_moves_as_predicted_beside_replayed_graphs(gpus, tmp_path, ranks):
+    settings = variant_settings(tmp_path, "plain") | {"precision.dtype": "bf16", "compile.mode": "reduce-overhead"}
+    settings |= {f"offload.{what}": "host" for what in ("optimizer", "weights", "activations")}
+    gpus.train(settings, ranks=ranks)
+    step = gpus.step(3 if ranks == 1 else 4)
+    moved = sum(int(call.split()[1]) for call in step if call.startswith(("fetch ", "offload ")))
+    assert moved == gpus.dry_run(settings, ranks)["ranks"][0]["bytes_moved_per_step"] > 0
+    assert count(step, "replay") > 0 == count(step, "AdamwStep")
+    assert step.count("synchronize") == 1, "before the host takes the norm"
+    assert not {"download", "await an event", "allocate", "free", "pin"} & set(step)
+
+
+def test_fp8_nf4_and_muon_take_no_wait_and_an_older_gpu_refuses_fp8(gpus, tmp_path):
+    settings = variant_settings(tmp_path, "plain") | {"precision.dtype": "bf16", "precision.products": "fp8"}
+    settings |= {"lora.base_dtype": "nf4", "optimizer.type": "muon", "optimizer.state_dtype": "bf16"}
+    assert "needs compute capability 8.9 or later, and the Hollow A100 has 8.0" in gpus.train(settings, status=2).stderr
+    gpus.train(settings, {"HOLLOW_GPU_SM": 90})
+    step = gpus.step(3)
+    for kernel in ("CastRows", "cast_columns", "decode_blocks", "AdvanceMomentum", "DivideByNorm"):
+        assert count(step, kernel) > 0, kernel
+    assert not {"synchronize", "download", "await an event", "allocate", "free", "pin"} & set(step)
+    assert count(gpus.calls(), "connect") == 0, "one GPU needs no NCCL"
+
+
 @pytest.mark.parametrize(
     ("family", "axes", "ranks"),
     [
@@ -296,7 +321,7 @@ def test_the_doctor_finds_wrong_values_and_no_call_that_libtorch_refuses(gpus):
     assert "GPU 0       Hollow A100, 80.0 GiB" in report
     assert "graphs      FAILED" in report
     reasons = [line for line in report.splitlines() if line.startswith("  ") and ": " in line]
-    assert len(reasons) == 33 * 3, "all but zero, which is a memset"
+    assert len(reasons) == 37 * 3, "all but zero, which is a memset, and fp8, which this GPU lacks"
     assert [line for line in reasons if " and not " not in line] == []
     assert {"all-reduce", "all-gather"} <= {call.split()[1] for call in gpus.calls() if call.startswith("nccl")}
 

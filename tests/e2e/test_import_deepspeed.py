@@ -24,7 +24,7 @@ ZERO2 = """\
     "overlap_comm": false,
     "contiguous_gradients": false,
     "round_robin_gradients": true,
-    "offload_optimizer": {"device": "cpu"},
+    "offload_optimizer": {"device": "cpu", "pin_memory": true},
   },
   "tensorboard": {"output_path": "logs//run #1"},
   "a_key_of_the_future": [1, 2],
@@ -63,6 +63,7 @@ def test_a_zero2_file_with_comments_carries_over_and_the_rest_is_listed(imported
             "contiguous_gradients": False,
             "round_robin_gradients": True,
         },
+        "offload": {"optimizer": "host"},
         "precision": {
             "dtype": "fp16",
             "main_grad": False,
@@ -74,11 +75,11 @@ def test_a_zero2_file_with_comments_carries_over_and_the_rest_is_listed(imported
     assert list(reasons) == [
         "fp16.hysteresis",
         "zero_optimization.allgather_bucket_size",
-        "zero_optimization.offload_optimizer.device",
+        "zero_optimization.offload_optimizer.pin_memory",
         "tensorboard.output_path",
         "a_key_of_the_future",
     ]
-    assert "nothing is offloaded" in reasons["zero_optimization.offload_optimizer.device"]
+    assert "pins the host's memory" in reasons["zero_optimization.offload_optimizer.pin_memory"]
     assert reasons["tensorboard.output_path"].startswith('"logs//run #1": ')
     assert imported("\ufeff" + ZERO2.replace("\n", "\r\n")) == (tables, reasons)
 
@@ -146,8 +147,31 @@ SPECIAL_CASES = {
     "sgd": (
         adam("SGD", momentum=0.9, nesterov=True)
         | {"communication_data_type": "bf16", "zero_optimization": {"stage": 7, "cpu_offload": True}},
-        {"optimizer.type": "sgd", "optimizer.momentum": 0.9, "precision.reduce_dtype": "bf16", "zero.stage": 0},
-        ["nesterov", "cpu_offload", "stage"],
+        {
+            "optimizer.type": "sgd",
+            "optimizer.momentum": 0.9,
+            "precision.reduce_dtype": "bf16",
+            "zero.stage": 0,
+            "offload.optimizer": "host",
+        },
+        ["nesterov", "stage"],
+    ),
+    "infinity": (
+        {
+            "zero_optimization": {
+                "stage": 3,
+                "offload_optimizer": {"device": "nvme", "nvme_path": "/local_nvme"},
+                "offload_param": {"device": "nvme"},
+            },
+            "activation_checkpointing": {"cpu_checkpointing": True},
+        },
+        {
+            "offload.optimizer": "disk",
+            "offload.folder": "/local_nvme",
+            "offload.weights": "host",
+            "offload.activations": "host",
+        },
+        ["device"],
     ),
     "foreign": (
         adam("Lamb", lr=0.01, max_coeff=0.3) | {"scheduler": {"type": "OneCycle", "params": {"cycle_max_lr": 1}}},

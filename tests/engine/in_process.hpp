@@ -14,6 +14,7 @@
 #include "engine/trainer.hpp"
 #include "support/random.hpp"
 #include "tests/comm/hostile.hpp"
+#include "tests/engine/late_device.hpp"
 #include "tests/support/scratch.hpp"
 
 namespace zt::test {
@@ -89,31 +90,34 @@ struct Outcome {
 
 struct Rig {
   std::uint64_t seed = 0;
-  std::function<std::unique_ptr<Device>(int rank)> make_device = [](int) { return make_cpu_device(1); };
+  std::function<std::unique_ptr<Device>(int rank)> make_device = [](int) { return std::make_unique<LateDevice>(); };
   /// Called before each instruction, to inject faults.
   std::function<void(int rank, const RunState&, const RankState&, const Instruction&)> before;
 };
 
 /// Copies the weights that this rank would save into their places in `weights`.
-inline void collect_weights(const RankState& memory, Device& device, Weights& weights) {
+inline void collect_weights(const RankState& memory, Weights& weights) {
   const SavedPieces saved = memory.saved_pieces();
   for (std::size_t i = 0; i < saved.pieces.size(); ++i) {
     const Piece& piece = saved.pieces[i];
     if (piece.kind != weights_kind) continue;
-    std::vector<std::byte> bytes(saved.memory[i].bytes());
-    device.download(saved.memory[i].data, bytes);
+    std::vector<std::byte> bytes(saved.memory[i].elements.bytes());
+    memory.read(saved.memory[i], bytes.data());
+    std::vector<float> values(piece.elements.size());
+    piece.nf4_block > 0 ? decode_nf4(bytes.data(), piece.nf4_block, values)
+                        : convert_on_host(bytes.data(), piece.dtype, {values.data(), DType::f32, std::ssize(values)});
     std::vector<float>& tensor = weights[piece.name];
     tensor.resize(std::max<std::size_t>(tensor.size(), piece.window.index_at(piece.elements.end - 1) + 1), NAN);
     piece.window.for_each_run(piece.elements, [&](Range indices, Range places) {
-      convert_on_host(&bytes[(places.begin - piece.elements.begin) * size_of(piece.dtype)], piece.dtype,
-                      {&tensor[indices.begin], DType::f32, indices.size()});
+      std::copy_n(&values[places.begin - piece.elements.begin], places.size(), &tensor[indices.begin]);
     });
   }
 }
 
 /// All bits set is a NaN in every floating-point type.
-inline void poison(Device& device, Elements memory) {
-  device.upload(std::vector<std::byte>(memory.bytes(), std::byte{0xff}), memory.data);
+inline void poison(const RankState& memory, BufferId id) {
+  const Located place{memory.buffer(id), memory.stage().buffers[id].tier};
+  if (place.tier != Tier::disk) memory.write(std::vector(place.elements.bytes() + 1, std::byte{0xff}).data(), place);
 }
 
 inline Outcome train_in_process(const Job& job, const Rig& rig = {}) {
@@ -133,17 +137,17 @@ inline Outcome train_in_process(const Job& job, const Rig& rig = {}) {
     const auto observe = [&](const Program& program, int index) {
       if (index == std::ssize(program.instructions)) return;
       const Instruction& instruction = program.instructions[index];
-      if (const auto* release = std::get_if<Release>(&instruction)) poison(device, memory->buffer(release->buffer));
+      if (const auto* release = std::get_if<Release>(&instruction)) poison(*memory, release->buffer);
       if (rig.before) rig.before(rank, state, *memory, instruction);
     };
     Trainer trainer(job, rank, device, communicator, {.observer = observe});
     memory = &trainer.memory();
-    for (const BufferId buffer : memory->stage().buffers.ids()) poison(device, memory->buffer(buffer));
+    for (const BufferId buffer : memory->stage().buffers.ids()) poison(*memory, buffer);
     trainer.memory().load(nullptr, false, job.config.run.seed);
     trainer.share_weights();
     const auto collect = [&](Weights& weights) {
       const std::scoped_lock lock(outcome_mutex);
-      collect_weights(*memory, device, weights);
+      collect_weights(*memory, weights);
     };
     collect(outcome.start);
     while (state.step < job.last_step)

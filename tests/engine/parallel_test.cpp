@@ -16,18 +16,17 @@ void make_comparable(Config& config) {
   config.optimizer.lr = 0.03;
   config.optimizer.eps = 1;
   config.optimizer.weight_decay = 0;
+  config.optimizer.muon_least_norm = 1;
+  config.optimizer.state_dtype = DType::f32;
   config.model.keys["initializer_range"] = "0.2";
   config.model.keys[config.model.type == "gpt2" ? "layer_norm_epsilon" : "rms_norm_eps"] = "0.1";
 }
 
-}  // namespace
-
-TEST_CASE("random jobs over all axes, of every family, train the one-rank model") {
-  std::uint64_t trained = 0;
-  for (std::uint64_t seed = 0; trained < synthetic::sweep_size(40, 200); ++seed) {
-    synthetic::RandomJob drawn = synthetic::random_job(seed, synthetic::Over::all_axes, make_comparable);
+void train_random_jobs(synthetic::Over over, std::uint64_t count) {
+  for (std::uint64_t seed = 0; count > 0; ++seed) {
+    synthetic::RandomJob drawn = synthetic::random_job(seed, over, make_comparable);
     if (drawn.world_size > 24) continue;
-    ++trained;
+    --count;
     INFO("seed " << seed << ", " << drawn.world_size << " ranks\n" << to_toml(drawn.config));
     Job job{.config = drawn.config, .model = drawn.model, .last_step = 2};
     job.data.train = job.data.validation =
@@ -38,6 +37,16 @@ TEST_CASE("random jobs over all axes, of every family, train the one-rank model"
     verify(job.plan, job.compiled);
     CHECK(difference(train_in_process(job, {.seed = seed}), train_in_process(plain_job(job)), 1e-7) == "");
   }
+}
+
+}  // namespace
+
+TEST_CASE("random jobs over all axes, of every family, train the one-rank model") {
+  train_random_jobs(synthetic::Over::all_axes, synthetic::sweep_size(30, 200));
+}
+
+TEST_CASE("random jobs over all axes with offloading, NF4 and Muon train the one-rank model") {
+  train_random_jobs(synthetic::Over::all_axes_and_savings, synthetic::sweep_size(25, 200));
 }
 
 TEST_CASE("a tensor that the tensor ranks all hold stays the same on them, bit for bit") {

@@ -15,7 +15,7 @@ Rig overflow_on(int faulty_rank, std::int64_t step) {
   return {.before = [=](int rank, const RunState& state, const RankState& memory, const Instruction& instruction) {
     if (rank != faulty_rank || state.step + 1 != step || !std::holds_alternative<Agree>(instruction)) return;
     const float infinity = INFINITY;
-    convert_on_host(&infinity, DType::f32, memory.counted().front().gradient.slice({0, 1}));
+    convert_on_host(&infinity, DType::f32, memory.counted().front().gradient.elements.slice({0, 1}));
   }};
 }
 

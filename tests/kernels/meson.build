@@ -9,7 +9,7 @@ emulated_pairs = static_library(
 
 unit_tests += {
   'kernels': {
-    'sources': files('contract_test.cpp', 'machines.cpp', 'pairs_test.cpp', 'products_test.cpp', 'rows_test.cpp'),
+    'sources': files('contract_test.cpp', 'machines.cpp', 'pairs_test.cpp', 'products_test.cpp', 'rounding_test.cpp', 'rows_test.cpp'),
     'dependencies': [cpu_kernels_dep, torch_dep, declare_dependency(link_with: emulated_pairs)],
   },
 }

@@ -132,7 +132,19 @@ inline void draw_parallel(Dice& dice, Config& config) {
   config.batch.micro_size = dice.between(1, 3);
 }
 
-enum class Over : std::uint8_t { data_and_pipeline, all_axes };
+/// What lets a large model onto a small device.
+inline void draw_savings(Dice& dice, Config& config) {
+  config.offload = {dice.among({Tier::device, Tier::host, Tier::host, Tier::disk}),
+                    dice.among({Tier::device, Tier::host}), dice.among({Tier::device, Tier::host}),
+                    std::filesystem::temp_directory_path()};
+  if (dice.one_in(2)) config.optimizer.type = OptimizerType::muon;
+  if (dice.one_in(3)) config.optimizer.state_dtype = DType::bf16;
+  if (config.precision.dtype == DType::bf16 && dice.one_in(2)) config.precision.products = Products::fp8;
+  if (!config.lora && config.model.freeze.empty() && dice.one_in(3)) config.lora = LoraConfig{2, 2, {"all-linear"}};
+  if (config.lora && !dice.one_in(4)) config.lora->base_dtype = BaseDType::nf4;
+}
+
+enum class Over : std::uint8_t { data_and_pipeline, all_axes, all_axes_and_savings };
 
 /// A job that can be planned, with every setting drawn from the seed. It has up to 64 ranks, before [parallel].
 inline RandomJob random_job(std::uint64_t seed, Over axes = Over::data_and_pipeline,
@@ -172,7 +184,8 @@ inline RandomJob random_job(std::uint64_t seed, Over axes = Over::data_and_pipel
   made.optimizer.type = dice.one_in(4) ? OptimizerType::sgd : OptimizerType::adamw;
   made.optimizer.momentum = dice.one_in(2) ? 0.9 : 0.0;
 
-  if (axes == Over::all_axes) draw_parallel(dice, made);
+  if (axes == Over::all_axes_and_savings) draw_savings(dice, made);
+  if (axes == Over::all_axes || (axes == Over::all_axes_and_savings && dice.one_in(2))) draw_parallel(dice, made);
   if (has_experts(made.model) && made.compile != CompileMode::off) {
     const int sharing = (made.zero.shard_size > 0 ? made.zero.shard_size : replicas) * made.parallel.context;
     made.parallel.expert = std::gcd(sharing, dice.among({1, 2, 3, 12, 12}));

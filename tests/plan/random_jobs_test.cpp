@@ -51,3 +51,21 @@ TEST_CASE("random jobs pass the verifier, and their predictions hold what the mo
   }
   CHECK(most_ranks > 64);
 }
+
+TEST_CASE(
+    "random jobs pass the verifier with offloading, NF4, fp8 and Muon, and keep off the device what they offload") {
+  for (std::uint64_t seed = 0; seed < sweep_size(400, 3000); ++seed) {
+    const RandomJob job = random_job(seed, Over::all_axes_and_savings);
+    INFO("seed " << seed << "\n" << to_toml(job.config));
+    const Plan plan = make_plan(job.config, job.compiled.profile, job.world_size);
+    CHECK_NOTHROW(verify(plan, job.compiled));
+    std::int64_t on_device = 0;
+    std::int64_t on_disk = 0;
+    for (const RankPrediction& rank : predict(plan, job.config, job.compiled.profile, false).ranks) {
+      on_device += rank.peak_by_purpose[Purpose::optimizer];
+      on_disk += rank.disk_bytes;
+    }
+    CHECK((job.config.offload.optimizer == Tier::device || on_device == 0));
+    CHECK((job.config.offload.optimizer == Tier::disk) == (on_disk > 0));
+  }
+}

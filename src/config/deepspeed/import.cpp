@@ -54,7 +54,11 @@ void convert_optimizer(Conversion& job) {
     job.drop_rest_of("optimizer", "it belongs to an optimizer that zerotrain does not have");
   }
   if (name != "sgd" && name != "adam" && name != "adamw") {
-    job.drop("optimizer.type", "there are only AdamW and SGD; AdamW takes its place, so check optimizer.lr");
+    job.drop(
+        "optimizer.type",
+        name == "muon"
+            ? R"(AdamW takes its place; our optimizer.type = "muon" sizes its steps otherwise, so choose optimizer.lr anew)"
+            : "there are only AdamW, SGD and Muon; AdamW takes its place, so check optimizer.lr");
   }
   if (job.has("optimizer.weight_decay") && job.config().optimizer.weight_decay > 0) {
     job.set("optimizer.weight_decay", Datum::of_number(job.config().optimizer.weight_decay),
@@ -169,6 +173,33 @@ void convert_zero(Conversion& job) {
   }
 }
 
+void convert_offload(Conversion& job) {
+  const auto convert = [&](const std::string& table, std::initializer_list<const char*> old_names,
+                           const std::string& ours) {
+    for (const char* name : old_names) {
+      if (job.take_flag(std::string("zero_optimization.") + name, ours).value_or(false))
+        job.set(ours, Datum::of_text("host"));
+    }
+    const std::string key = "zero_optimization." + table + ".device";
+    const Datum* device = job.find(key);
+    if (device == nullptr) return;
+    const std::string name = lower_case(device->text);
+    const bool to_disk = name == "nvme" && ours == "offload.optimizer";
+    if (name == "none") {
+      job.take(key);
+    } else {
+      job.carry_as(key, ours, name == "cpu" || name == "nvme" ? Datum::of_text(to_disk ? "disk" : "host") : *device);
+    }
+    if (to_disk) job.carry("zero_optimization." + table + ".nvme_path", "offload.folder");
+    if (name == "nvme" && !to_disk)
+      job.drop(key, "weights go no further than the host's memory, and there they are now");
+  };
+  convert("offload_optimizer", {"cpu_offload"}, "offload.optimizer");
+  convert("offload_param", {"cpu_offload_param", "cpu_offload_params"}, "offload.weights");
+  if (job.take_flag("activation_checkpointing.cpu_checkpointing", "offload.activations").value_or(false))
+    job.set("offload.activations", Datum::of_text("host"));
+}
+
 void convert_parallelism(Conversion& job) {
   job.take_if_same("tensor_parallel.autotp_size", Datum::of_integer(0));
   if (const Datum* size = job.find("tensor_parallel.autotp_size"); size != nullptr && schema::as_whole(*size) != 0)
@@ -253,6 +284,7 @@ DeepSpeedImport import_deepspeed(std::string_view json, std::string_view where) 
   convert_clipping(job, result.notices);
   convert_scheduler(job, result.notices);
   convert_zero(job);
+  convert_offload(job);
   convert_parallelism(job);
   convert_precision(job);
   result.toml = heading(job) + commented_toml(job.lines());

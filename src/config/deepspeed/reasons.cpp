@@ -13,9 +13,10 @@ struct Reason {
 };
 
 constexpr auto reasons = std::to_array<Reason>({
-    {"offload_optimizer offload_param cpu_offload cpu_offload_param cpu_offload_params cpu_offload_use_pin_memory "
-     "cpu_checkpointing aio sub_group_size zero_force_ds_cpu_optimizer zenflow reflow",
-     "nothing is offloaded; --dry-run --device-memory SIZE finds settings that fit without it"},
+    {"offload_optimizer offload_param cpu_offload_use_pin_memory aio sub_group_size zero_force_ds_cpu_optimizer",
+     "it tunes DeepSpeed's offloading; ours pins the host's memory and sizes its own buffers, and [offload] has its "
+     "keys"},
+    {"zenflow reflow", "every step updates every weight before the next one begins"},
     {"activation_checkpointing",
      "it only tunes checkpoints that the model's code asks for; set activation_checkpointing.mode"},
     {"prefetch_bucket_size max_live_parameters max_reuse_distance module_granularity_threshold leaf_module",
@@ -33,7 +34,7 @@ constexpr auto reasons = std::to_array<Reason>({
     {"auto_cast", "the inputs are token ids, which need no cast"},
     {"amp torch_autocast", "there is no autocast; set precision.dtype"},
     {"fp16_master_weights_and_grads bf16_master_weights_and_grads bf16_optimizer_states fp32_optimizer_states",
-     "master weights and moments always are fp32"},
+     "master weights always are fp32; for the moments, see optimizer.state_dtype"},
     {"prescale_gradients gradient_predivide_factor gradient_allreduce_op",
      "the loss is the mean over all of the step's tokens, on all ranks"},
     {"steps_per_print dump_state memory_breakdown log_level csv_monitor", "metrics.jsonl gets a line for every step"},

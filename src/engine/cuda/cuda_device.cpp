@@ -14,7 +14,9 @@
 
 #include "engine/cuda/driver.hpp"
 #include "engine/cuda/gpu_kernels.hpp"
+#include "engine/cuda/host_link.hpp"
 #include "engine/cuda/staging.hpp"
+#include "plan/predict.hpp"
 #include "support/error.hpp"
 #include "support/text.hpp"
 
@@ -84,7 +86,9 @@ class CudaDevice final : public Device {
                                     {workspace_.get(), DType::f32, cuda::workspace_bytes / size_of(DType::f32)},
                                     gpu_.multiprocessors,
                                     gpu_.shared_bytes},
-                                   {gpu_.compute_capability, gpu_.multiprocessors, options.deterministic}})) {}
+                                   {gpu_.compute_capability, gpu_.multiprocessors, options.deterministic}})),
+        host_kernels_(make_host_kernels(options.host_threads)),
+        host_link_(stream_, conversion_room_bytes, [this] { return allocate(conversion_room_bytes); }) {}
 
   ~CudaDevice() override { cudaStreamSynchronize(stream_); }
 
@@ -135,6 +139,20 @@ class CudaDevice final : public Device {
 
   void synchronize() override { require_success(cudaStreamSynchronize(stream_), "finish its queued work"); }
 
+  /// Pinned, so that copies run beside kernels. LibTorch's allocator would round the size up to a power of two.
+  std::shared_ptr<std::byte> allocate_on_host(std::int64_t bytes) override {
+    void* memory = nullptr;
+    if (const cudaError_t status = cudaHostAlloc(&memory, bytes, cudaHostAllocDefault); status != cudaSuccess) {
+      throw RunError(
+          R"(cannot pin {} of the host's memory ({}); --dry-run says what the host needs, and offload.optimizer = "disk" needs less)",
+          format_bytes(bytes), cudaGetErrorString(status));
+    }
+    return {static_cast<std::byte*>(memory), cudaFreeHost};
+  }
+  Kernels& host_kernels() override { return *host_kernels_; }
+  MoveId start(const Move& move) override { return host_link_.start(move); }
+  void wait(MoveId move) override { host_link_.wait(move); }
+
   void replay(std::span<const std::uintptr_t> key, const std::function<void()>& work) override {
     if (!records_graphs_) return work();
     sought_key_.assign(key.begin(), key.end());
@@ -178,6 +196,8 @@ class CudaDevice final : public Device {
   Staging staging_;
   std::shared_ptr<std::byte> workspace_;
   std::unique_ptr<Kernels> kernels_;
+  std::unique_ptr<Kernels> host_kernels_;
+  HostLink host_link_;
   std::int64_t counted_allocations_ = 0;
 
   c10::MempoolId_t graph_pool_ = at::cuda::graph_pool_handle();

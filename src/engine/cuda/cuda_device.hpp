@@ -46,6 +46,7 @@ double peak_flops_of(const std::string& gpu_name, DType dtype, bool tf32 = false
 struct CudaOptions {
   bool deterministic = false;  ///< Give up speed for the same bits in every run.
   bool graphs = false;         ///< Device::replay records and replays CUDA graphs, and does not just do the work.
+  int host_threads = 1;        ///< For Device::host_kernels.
 };
 
 /// GPU `index`. It becomes the calling thread's current device, and its stream the current one, so LibTorch's ops and

@@ -1,5 +1,6 @@
 #include "engine/cuda/gpu_kernels.hpp"
 
+#include <ATen/ops/_scaled_mm.h>
 #include <ATen/ops/addmm.h>
 
 #include <algorithm>
@@ -49,6 +50,41 @@ class GpuKernels final : public Kernels {
     } else {
       at::addmm_out(out, out, a, b, beta, args.alpha);
     }
+  }
+
+  /// cuBLAS takes fp8 only with the terms along memory, and through LibTorch it cannot add to its result.
+  void launch(const Fp8ProductArgs& args) {
+    const MatmulArgs& product = args.product;
+    std::byte* room = args.room;
+    const auto cast = [&](const Matrix& from, bool transposed, Fp8 if_gradient, const float* maximum) {
+      const Fp8CastArgs one{from,
+                            transposed,
+                            fp8_format(args.kind == if_gradient),
+                            maximum,
+                            reinterpret_cast<std::uint8_t*>(room + alignment_bytes),
+                            reinterpret_cast<float*>(room)};
+      room += fp8_operand_bytes(from.rows, from.columns, true);
+      cuda::run(gpu_.queue, one);
+      const at::ScalarType type = args.kind == if_gradient ? at::kFloat8_e5m2 : at::kFloat8_e4m3fn;
+      return std::pair(
+          aten::view_of(one.into, type, one.lines() * one.depth(), gpu_.device).view({one.lines(), one.depth()}),
+          aten::view_of(one.inverse_scale, at::kFloat, 1, gpu_.device).squeeze());
+    };
+    const auto [a, a_scale] = cast(product.a, product.transpose_a, Fp8::a_is_gradient, args.a_maximum);
+    const auto [b, b_scale] = cast(product.b, !product.transpose_b, Fp8::b_is_gradient, args.b_maximum);
+    const Matrix& out = product.out;
+    const bool direct = !product.accumulate && out.rows == a.size(0) && out.columns == b.size(0) &&
+                        out.stride == out.columns && has_aligned_rows(out) &&
+                        (!product.bias || (out.dtype != DType::f32 && has_aligned_rows(product.bias)));
+    at::Tensor sum = direct ? aten::view_of(out, gpu_.device) : a_scale.new_empty({a.size(0), b.size(0)});
+    const auto bias =
+        direct && product.bias ? std::optional(aten::view_of(product.bias, gpu_.device).select(0, 0)) : std::nullopt;
+    at::_scaled_mm_out(sum, a, b.t(), a_scale, b_scale, bias, std::nullopt, sum.scalar_type());
+    if (direct) return;
+    const Matrix wide{sum.data_ptr(), DType::f32, out.rows, out.columns, sum.size(1)};
+    if (product.bias)
+      launch(CombineArgs{wide, wide, {product.bias.data, product.bias.dtype, out.rows, out.columns, /*stride=*/0}});
+    launch(CombineArgs{out, wide, product.accumulate ? out : Matrix{}});
   }
 
   void launch(const AttentionArgs& args) { gpu_attention(gpu_, args); }

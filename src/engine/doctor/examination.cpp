@@ -10,6 +10,7 @@
 
 #include "comm/cuda/nccl.hpp"
 #include "engine/doctor/kernel_check.hpp"
+#include "graph/gpu_attention.hpp"
 #include "kernels/cpu/cpu_kernels.hpp"
 #include "support/error.hpp"
 #include "support/machine.hpp"
@@ -52,11 +53,11 @@ class Numbers {
 };
 
 /// A row for each kernel and a column for each dtype, then what went wrong.
-std::string kernel_table(Device& device) {
+std::string kernel_table(Device& device, bool fp8) {
   std::vector<std::vector<KernelResult>> by_dtype;
   std::string table = fmt::format("  {:<20}", "");
   for (const DType dtype : checked_dtypes) {
-    by_dtype.push_back(check_kernels(device, dtype));
+    by_dtype.push_back(check_kernels(device, dtype, {.fp8 = fp8}));
     table += fmt::format("{:>9}", name_of(dtype));
   }
   std::string failures;
@@ -181,8 +182,9 @@ Examination examine(Session& session, bool cuda) {
   // A node's ranks share its processor, so one of them checks that.
   std::string kernels;
   if (cuda || place.local_rank == 0) {
-    kernels = report_line("kernels", where + ": largest error against ATen, as a share of the tolerance") +
-              kernel_table(*device);
+    kernels =
+        report_line("kernels", where + ": largest error against ATen, as a share of the tolerance") +
+        kernel_table(*device, !cuda || survey_cuda().gpus.at(place.local_rank).compute_capability >= first_with_fp8);
   }
   add_findings(examination, session, kernels);
   if (cuda) {

@@ -32,15 +32,15 @@ struct Outcome {
 };
 
 /// The weights that this rank updates. Replicas that each update all of them are thus all checked.
-std::vector<Change> owned_weights(const RankState& memory, Device& device) {
+std::vector<Change> owned_weights(const RankState& memory) {
   std::vector<Change> found;
   for (const BucketId bucket : memory.stage().layout.buckets.ids()) {
-    const SavedPieces owned = memory.pieces_of(memory.owned(bucket));
+    const SavedPieces owned = RankState::pieces_of(memory.owned(bucket));
     for (std::size_t i = 0; i < owned.pieces.size(); ++i) {
       const Piece& piece = owned.pieces[i];
-      if (piece.kind != weights_kind) continue;
-      std::vector<std::byte> stored(owned.memory[i].bytes());
-      device.download(owned.memory[i].data, stored);
+      if (piece.kind != weights_kind || piece.nf4_block > 0) continue;
+      std::vector<std::byte> stored(owned.memory[i].elements.bytes());
+      memory.read(owned.memory[i], stored.data());
       found.push_back({piece.name, piece.window, piece.elements, std::vector<float>(piece.elements.size())});
       convert_on_host(stored.data(), piece.dtype, {found.back().start.data(), DType::f32, piece.elements.size()});
     }
@@ -57,7 +57,7 @@ Outcome train_from_random_start(const Job& job, Session& session, const RankDevi
   trainer.memory().load(nullptr, false, job.config.run.seed);
   session.set_activity(RankPhase::connecting);
   trainer.share_weights();
-  const auto weights = [&] { return owned_weights(trainer.memory(), *devices.device); };
+  const auto weights = [&] { return owned_weights(trainer.memory()); };
   Outcome outcome{.changes = weights()};
   while (state.step < job.last_step) {
     const Verdict verdict = trainer.step(state, job.config.optimizer.lr).verdict;
@@ -114,8 +114,9 @@ class Expected {
 double tolerance_of(const Job& job) {
   const PrecisionConfig& precision = job.config.precision;
   const auto of = [](DType dtype) { return dtype == DType::f32 ? 1e-3 : dtype == DType::f16 ? 0.02 : 0.15; };
-  return std::max(
-      {of(precision.dtype), of(precision.reduce_dtype), of(precision.tf32 && job.cuda() ? DType::f16 : DType::f32)});
+  return std::max({precision.products == Products::fp8 ? 0.6 : of(precision.dtype), of(precision.reduce_dtype),
+                   job.config.optimizer.state_dtype == DType::bf16 ? 0.01 : 0,
+                   of(precision.tf32 && job.cuda() ? DType::f16 : DType::f32)});
 }
 
 double length_of(std::span<const float> values) {
@@ -178,10 +179,10 @@ std::string describe(const Job& job, const Device& device) {
   const Config& config = job.config;
   const Mesh& mesh = job.plan.mesh;
   const std::string stages = fmt::format(", {} stages ({})", mesh.stages(), value_text(config, "pipeline.schedule"));
-  return report_line("job",
-                     fmt::format("{} x {}: {}{}{}, {}, compile {}", mesh.world_size(), device.name(),
-                                 describe_zero(config), describe_parallel(config), mesh.stages() > 1 ? stages : "",
-                                 name_of(config.precision.dtype), value_text(config, "compile.mode"))) +
+  return report_line("job", fmt::format("{} x {}: {}{}{}{}, {}, compile {}", mesh.world_size(), device.name(),
+                                        describe_zero(config), describe_parallel(config),
+                                        mesh.stages() > 1 ? stages : "", describe_offload(config),
+                                        describe_formats(config), value_text(config, "compile.mode"))) +
          report_line("shrunken",
                      fmt::format("{} with {} parameters; {} of {} {}rows x {} tokens", job.model.type,
                                  format_count(static_cast<double>(count_parameters(job.model.parameters).all)),

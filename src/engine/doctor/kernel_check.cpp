@@ -23,19 +23,21 @@ constexpr bool is_one_of = (std::is_same_v<Args, Listed> || ...);
 
 template <class... Args>
 constexpr auto checks_for(For<std::variant<Args...>> /*kernels*/) {
-  return std::array{Check{Args::name, [](Trial& trial, int variant) { check(For<Args>(), trial, variant); },
-                          is_one_of<Args, CombineArgs, AddSquaresArgs, AdamwArgs, SgdArgs, ZeroArgs>}...};
+  return std::array{Check{
+      Args::name, [](Trial& trial, int variant) { check(For<Args>(), trial, variant); },
+      is_one_of<Args, CombineArgs, AddSquaresArgs, AdamwArgs, SgdArgs, MomentumArgs, NormaliseArgs, ZeroArgs>}...};
 }
 
 constexpr std::array checks = checks_for(For<KernelCall>());
 
 }  // namespace
 
-std::vector<KernelResult> check_kernels(Device& device, DType dtype, bool eager) {
+std::vector<KernelResult> check_kernels(Device& device, DType dtype, KernelUse use) {
   const at::AutoGradMode with_gradients(true);
   std::vector<KernelResult> results;
   for (const Check& check : checks) {
-    if (eager && !check.outside_units) continue;
+    if ((use.eager && !check.outside_units) || (!use.fp8 && check.kernel == std::string_view(Fp8ProductArgs::name)))
+      continue;
     KernelResult& result = results.emplace_back(KernelResult{check.kernel});
     try {
       for (const Spacing spacing : {Spacing::dense, Spacing::strided, Spacing::ragged}) {
@@ -52,17 +54,17 @@ std::vector<KernelResult> check_kernels(Device& device, DType dtype, bool eager)
   return results;
 }
 
-void require_sound_kernels(Device& device, DType dtype, bool eager) {
+void require_sound_kernels(Device& device, DType dtype, KernelUse use) {
   if (environment_variable("ZEROTRAIN_SKIP_KERNEL_CHECK") == "1") return;
-  std::vector<KernelResult> failed = check_kernels(device, dtype, eager);
+  std::vector<KernelResult> failed = check_kernels(device, dtype, use);
   std::erase_if(failed, [](const KernelResult& result) { return result.failure.empty(); });
   if (failed.empty()) return;
   throw RunError(
       "the fused kernel {} does not match its definition on {}: {}{}; {}, and run `zerotrain doctor` for a full report",
       failed.front().kernel, device.name(), failed.front().failure,
       failed.size() == 1 ? "" : fmt::format(" (and {} more kernels fail)", failed.size() - 1),
-      eager ? R"(even compile.mode = "off" needs it, so use another device)"
-            : R"(set compile.mode = "off" to train with LibTorch's own ops)");
+      use.eager ? R"(even compile.mode = "off" needs it, so use another device)"
+                : R"(set compile.mode = "off" to train with LibTorch's own ops)");
 }
 
 }  // namespace zt

@@ -15,11 +15,16 @@ struct KernelResult {
   std::string failure;  ///< Which case went wrong and how; empty if the kernel passed.
 };
 
-/// One result for each kernel, with activations and weights in `dtype`. The definitions run on the host in fp64.
-/// With `eager`, only the kernels that compile.mode = "off" still uses.
-std::vector<KernelResult> check_kernels(Device& device, DType dtype, bool eager = false);
+/// Which kernels are in question.
+struct KernelUse {
+  bool eager = false;  ///< Only those that compile.mode = "off" still uses.
+  bool fp8 = true;     ///< Also the product in fp8.
+};
+
+/// One result for each such kernel, with activations and weights in `dtype`. The definitions run on the host in fp64.
+std::vector<KernelResult> check_kernels(Device& device, DType dtype, KernelUse use = {});
 
 /// Throws a RunError that names the first kernel to fail that check, unless ZEROTRAIN_SKIP_KERNEL_CHECK is 1.
-void require_sound_kernels(Device& device, DType dtype, bool eager = false);
+void require_sound_kernels(Device& device, DType dtype, KernelUse use = {});
 
 }  // namespace zt

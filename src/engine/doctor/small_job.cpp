@@ -78,6 +78,8 @@ void make_updates_follow_gradients(Config& config) {
   // AdamW would hide a gradient's scale but for an eps far above it, and decay would hide small gradients.
   config.optimizer.eps = 1;
   config.optimizer.weight_decay = 0;
+  // Muon would also raise the directions that 16 bits lose to the size of the others.
+  config.optimizer.muon_least_norm = 100;
   config.optimizer.lr = 0.05;
   // The first steps must not be spent on finding a scale.
   config.precision.initial_loss_scale = 1024;
@@ -128,6 +130,7 @@ Job plain_job(const Job& small) {
   config.zero = {};
   config.pipeline = {};
   config.parallel = {};
+  config.offload = {};
   config.precision = {};
   config.compile = CompileMode::off;
   config.activation_checkpointing = CheckpointingMode::none;

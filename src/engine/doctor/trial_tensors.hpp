@@ -41,6 +41,18 @@ inline void compare_sum(Trial& trial, std::string_view name, const Operand& oper
   if (operand) compare(trial, name, operand, host(operand).nan_to_num(0).add(term));
 }
 
+/// Room for a kernel's `maximum`, which must match that of what the kernel stores.
+struct MaximumTrial {
+  Operand operand;
+
+  explicit MaximumTrial(Trial& trial) : operand(trial.random(1, 1, DType::f32, 1e6F)) {}
+  [[nodiscard]] float* address() const { return static_cast<float*>(operand.data); }
+  void compare_with(Trial& trial, const Tensor& stored) const {
+    // The operand is fp32, and the values need not be.
+    compare(trial, "maximum", operand, stored.abs().max(), trial.dtype() == DType::f32 ? 1 : 0x1p9);
+  }
+};
+
 /// The positions of examples of these lengths, one after another.
 inline std::vector<std::int32_t> packed_positions(const std::vector<std::int32_t>& lengths) {
   std::vector<std::int32_t> positions;

@@ -32,12 +32,12 @@ inline Tensors define(const op::Activate& op, const EagerNode& node) {
 }
 
 inline void launch(const op::Activate& op, const PlacedNode& node) {
-  node.kernels.run(ActivationArgs{op.function, node[op.y], node[op.x], node[op.factor]});
+  node.kernels.run(ActivationArgs{op.function, node[op.y], node[op.x], node[op.factor], node.number(op.maximum)});
 }
 
 inline void launch(const op::ActivateBackward& op, const PlacedNode& node) {
   node.kernels.run(ActivationBackwardArgs{op.function, node[op.y_gradient], node[op.x], node[op.x_gradient],
-                                          node[op.factor], node[op.factor_gradient]});
+                                          node[op.factor], node[op.factor_gradient], node.number(op.maximum)});
 }
 
 template <bool backward>
@@ -50,14 +50,18 @@ void check_activation(Trial& trial, int variant) {
     const Tensor x = leaf(host(in));
     const Tensor y = factor ? leaf(host(factor)) : Tensor();
     const Tensor out = factor ? aten::activate(activation, x).mul(y) : aten::activate(activation, x);
+    const MaximumTrial maximum(trial);
     if constexpr (backward) {
       const Operand for_out = trial.random(in.rows, in.columns);
-      trial.kernels().run(ActivationBackwardArgs{activation, for_out, in, result, factor, /*factor_gradient=*/factor});
+      trial.kernels().run(ActivationBackwardArgs{activation, for_out, in, result, factor, /*factor_gradient=*/factor,
+                                                 maximum.address()});
       out.backward(host(for_out));
       compare(trial, "in_gradient", result, x.grad());
       if (factor) compare(trial, "factor_gradient", factor, y.grad());
+      maximum.compare_with(trial, factor ? x.grad().abs().maximum(y.grad().abs()) : x.grad());
     } else {
-      trial.kernels().run(ActivationArgs{activation, result, in, factor});
+      trial.kernels().run(ActivationArgs{activation, result, in, factor, maximum.address()});
+      maximum.compare_with(trial, out);
       compare(trial, "out", result, out);
     }
   }

@@ -32,9 +32,8 @@ Matrix PlacedNode::matrix_of(ValueId id) const {
   const Place& place = unit.places[id];
   expect(call.regions[place.region] != nullptr, "a call brings the regions that its profile lists");
   const Matrix whole{static_cast<std::byte*>(call.regions[place.region]) + place.offset_bytes,
-                     value.kind == ValueInfo::Kind::activation ? model.options.dtype : DType::f32, 1, value.columns,
-                     place.stride};
-  if (value.kind == ValueInfo::Kind::row) return whole;
+                     value.dtype_in(model.options.dtype), value.rows_for(1), value.columns, place.stride};
+  if (!value.is_per_token()) return whole;
   return whole.block(place.region == Region::scratch ? Range{0, tokens.size() * value.shares}
                                                      : Range{tokens.begin * value.shares, tokens.end * value.shares},
                      {0, value.columns});

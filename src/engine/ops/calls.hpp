@@ -48,6 +48,8 @@ struct PlacedNode {
 
   /// Without data for an operand that is left out.
   Matrix operator[](auto name) const { return matrix_of(node[name]); }
+  /// Of an fp32 operand of one element; null if it is left out.
+  [[nodiscard]] float* number(auto name) const { return static_cast<float*>((*this)[name].data); }
   /// Whether an output is a parameter's gradient that already holds something.
   [[nodiscard]] bool accumulates(Out name) const;
   [[nodiscard]] DropoutMask draw(const Mask& mask, std::int64_t first) const;

@@ -31,7 +31,7 @@ inline Tensors define(const op::Norm& op, const EagerNode& node) {
 
 inline void launch(const op::Norm& op, const PlacedNode& node) {
   node.kernels.run(NormArgs{kind_of(op), op.eps, node[op.y], node[op.x], or_zeros(node[op.weight], op.width),
-                            node[op.bias], node[op.residual], node[op.sum], op.offset});
+                            node[op.bias], node[op.residual], node[op.sum], op.offset, node.number(op.maximum)});
 }
 
 inline void launch(const op::NormBackward& op, const PlacedNode& node) {
@@ -49,7 +49,8 @@ inline void launch(const op::NormBackward& op, const PlacedNode& node) {
                                     .weight_gradient = node[op.weight_gradient],
                                     .bias_gradient = node[op.bias_gradient],
                                     .accumulate = adds_to_weight || adds_to_bias,
-                                    .offset = op.offset});
+                                    .offset = op.offset,
+                                    .maximum = node.number(op.maximum)});
 }
 
 inline op::Normalising norm_to_check(NormKind kind, int width, int variant) {
@@ -73,11 +74,15 @@ inline void check(For<NormArgs> /*kernel*/, Trial& trial, int variant) {
       const Operand residual = runs == 1 ? trial.random(rows, in.columns) : Operand{};
       const Operand sum = residual ? trial.output(rows, in.columns) : Operand{};
       const Operand out = variant == 1 ? in : trial.output(rows, in.columns);
-      trial.kernels().run(NormArgs{kind, norm.eps, out, in, or_zeros(weight, width), bias, residual, sum, norm.offset});
+      const MaximumTrial maximum(trial);
+      trial.kernels().run(NormArgs{kind, norm.eps, out, in, or_zeros(weight, width), bias, residual, sum, norm.offset,
+                                   maximum.address()});
       const Tensor x =
           residual ? host(in).add(host(residual)).to(aten::scalar_type(trial.dtype())).to(at::kDouble) : host(in);
       compare(trial, "sum", sum, x);
-      compare(trial, "out", out, aten::norm(norm, x, host_vector(weight), host_vector(bias)));
+      const Tensor expected = aten::norm(norm, x, host_vector(weight), host_vector(bias));
+      compare(trial, "out", out, expected);
+      maximum.compare_with(trial, expected);
     }
   }
 }
@@ -95,13 +100,16 @@ inline void check(For<NormBackwardArgs> /*kernel*/, Trial& trial, int variant) {
       const bool frozen = !weight || (variant == 1 && runs == 1);
       const Operand for_weight = frozen ? Operand{} : trial.output(1, width, DType::f32, accumulate);
       const Operand for_bias = kind == NormKind::rms ? Operand{} : trial.output(1, width, trial.dtype(), accumulate);
+      const MaximumTrial maximum(trial);
       trial.kernels().run(NormBackwardArgs{kind, norm.eps, for_out, in, or_zeros(weight, width), for_in, for_residual,
-                                           for_weight, for_bias, accumulate, norm.offset});
+                                           for_weight, for_bias, accumulate, norm.offset, maximum.address()});
       const Tensor x = leaf(host(in));
       const Tensor w = weight ? leaf(host_vector(weight)) : Tensor();
       const Tensor b = for_bias ? leaf(host_vector(weight)) : Tensor();
       aten::norm(norm, x, w, b).backward(host(for_out));
-      compare(trial, "in_gradient", for_in, for_residual ? x.grad().add(host(for_residual)) : x.grad());
+      const Tensor expected = for_residual ? x.grad().add(host(for_residual)) : x.grad();
+      compare(trial, "in_gradient", for_in, expected);
+      maximum.compare_with(trial, expected);
       if (for_weight) compare_sum(trial, "weight_gradient", for_weight, w.grad());
       if (for_bias) compare_sum(trial, "bias_gradient", for_bias, b.grad());
     }

@@ -2,7 +2,7 @@
 
 #include <ATen/ops/addmm.h>
 #include <torch/csrc/autograd/custom_function.h>
-#include "engine/ops/calls.hpp"
+#include "engine/ops/fp8_product.hpp"
 
 namespace zt {
 namespace aten {
@@ -39,20 +39,25 @@ inline at::Tensor product(const at::Tensor& a, const at::Tensor& b, const at::Te
 inline Tensors define(const op::Product& op, const EagerNode& node) {
   const Tensor a = op.scale == 1 ? node[op.a] : node[op.a].mul(op.scale);
   const Tensor b = op.transpose_b ? node[op.b].t() : node[op.b];
-  if (node.values[node.node[op.y]].kind == ValueInfo::Kind::activation) return {aten::product(a, b, node[op.bias])};
-  const Tensor wide = aten::WidenedProduct::apply(a, b);
-  return {node.has(op.bias) ? wide.add(node[op.bias]) : wide};
+  const bool in_fp8 = op.fp8 != Fp8::off && node.call.phase != Phase::evaluate;
+  if (!in_fp8 && node.values[node.node[op.y]].kind == ValueInfo::Kind::activation)
+    return {aten::product(a, b, node[op.bias])};
+  const Tensor wide = in_fp8 ? aten::Fp8Product::apply(a, b) : aten::WidenedProduct::apply(a, b);
+  return {node.rounded(op.y, node.has(op.bias) ? wide.add(node[op.bias]) : wide)};
 }
 
 inline void launch(const op::Product& op, const PlacedNode& node) {
-  node.kernels.run(MatmulArgs{.out = node[op.y],
-                              .a = node[op.a],
-                              .b = node[op.b],
-                              .transpose_a = op.transpose_a,
-                              .transpose_b = op.transpose_b,
-                              .accumulate = node[op.addend] || node.accumulates(op.y),
-                              .alpha = op.scale,
-                              .bias = node[op.bias]});
+  const MatmulArgs product{.out = node[op.y],
+                           .a = node[op.a],
+                           .b = node[op.b],
+                           .transpose_a = op.transpose_a,
+                           .transpose_b = op.transpose_b,
+                           .accumulate = node[op.addend] || node.accumulates(op.y),
+                           .alpha = op.scale,
+                           .bias = node[op.bias]};
+  if (op.fp8 == Fp8::off) return node.kernels.run(product);
+  node.kernels.run(Fp8ProductArgs{product, op.fp8, node.number(op.a_maximum), node.number(op.b_maximum),
+                                  static_cast<std::byte*>(node[op.room].data)});
 }
 
 inline void check(For<MatmulArgs> /*kernel*/, Trial& trial, int variant) {

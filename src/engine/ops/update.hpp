@@ -5,14 +5,24 @@
 
 namespace zt {
 
+inline RandomRounding rounding_to_check(int variant) {
+  return variant == 0 ? RandomRounding{7, 3} : RandomRounding{7, 3, 40, 16, {{{2, 7}, {20, 31}}}};
+}
+
+/// Rounding at random may be off by a whole step of bf16, which is twice what rounding to the nearest is.
+inline void compare_moment(Trial& trial, std::string_view name, const Operand& moment, const Tensor& expected) {
+  compare(trial, name, moment, expected, moment.dtype == DType::bf16 ? 2 : 1);
+}
+
 template <bool adamw>
 void check_update(Trial& trial, int variant) {
   const std::int64_t count = pick(variant, 2120, 8, 333);
   const Operand master = trial.random(1, count, DType::f32);
   const Operand weights = trial.dtype() == DType::f32 ? Operand{} : trial.output(1, count);
   const Operand gradient = trial.random(1, count, variant == 2 ? trial.dtype() : DType::f32);
-  const Operand first = adamw || variant != 1 ? trial.random(1, count, DType::f32) : Operand{};
-  const Operand second = adamw ? trial.place(values_of(host(first).square()), 1, count, DType::f32) : Operand{};
+  const DType state = variant == 0 ? DType::f32 : DType::bf16;
+  const Operand first = adamw || variant != 1 ? trial.random(1, count, state) : Operand{};
+  const Operand second = adamw ? trial.place(values_of(host(first).square()), 1, count, state) : Operand{};
   const UpdateArgs args{master.elements(),
                         weights.elements(),
                         gradient.elements(),
@@ -24,7 +34,8 @@ void check_update(Trial& trial, int variant) {
                         /*beta1=*/first ? 0.9 : 0,
                         /*beta2=*/0.95,
                         /*eps=*/0.01,
-                        /*step=*/3};
+                        /*step=*/3,
+                        rounding_to_check(variant)};
   const Tensor scaled = host(gradient).mul(args.gradient_scale);
   Tensor moment;
   Tensor updated;
@@ -32,7 +43,7 @@ void check_update(Trial& trial, int variant) {
     trial.kernels().run(AdamwArgs{args});
     moment = host(first).lerp(scaled, 1 - args.beta1);
     const Tensor squares = host(second).lerp(scaled.square(), 1 - args.beta2);
-    compare(trial, "second_moment", second, squares);
+    compare_moment(trial, "second_moment", second, squares);
     const Tensor root = squares.div(1 - std::pow(args.beta2, args.step)).sqrt().add(args.eps);
     updated = host(master)
                   .mul(1 - (args.lr * args.weight_decay))
@@ -43,7 +54,7 @@ void check_update(Trial& trial, int variant) {
     if (first) moment = moment.add(host(first), args.beta1);
     updated = host(master).sub(moment, args.lr);
   }
-  compare(trial, "first_moment", first, moment);
+  compare_moment(trial, "first_moment", first, moment);
   compare(trial, "master", master, updated);
   compare(trial, "weights", weights, updated);
 }

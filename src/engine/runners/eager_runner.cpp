@@ -88,16 +88,25 @@ class EagerRunner final : public UnitRunner {
       leaf.tensor.storage().set_data_ptr_noswap({memory, leaf.tensor.device()});
       return;
     }
-    leaf.tensor =
-        shaped_like(id, memory, model_.profile.parameters[id].is_fp32 ? DType::f32 : model_.options.dtype).detach();
-    if (!model_.profile.parameters[id].trainable) return;
+    const Parameter& parameter = model_.profile.parameters[id];
+    leaf.tensor = parameter.nf4_block > 0
+                      ? aten::view_of(memory, at::kByte, nf4_bytes(parameter.values(), parameter.nf4_block), device_)
+                      : shaped_like(id, memory, parameter.is_fp32 ? DType::f32 : model_.options.dtype).detach();
+    if (!parameter.trainable) return;
     leaf.tensor.set_requires_grad(true);
     torch::autograd::impl::set_post_acc_grad_hooks(leaf.tensor, std::make_unique<Delivery>(leaf));
   }
 
   [[nodiscard]] at::Tensor shaped_like(ParamId id, void* memory, DType dtype) const {
     const Parameter& parameter = model_.profile.parameters[id];
-    return aten::view_of(memory, aten::scalar_type(dtype), parameter.elements() / parameter.slots, device_)
+    return aten::view_of(memory, aten::scalar_type(dtype), parameter.values(), device_).view(parameter.shape);
+  }
+
+  [[nodiscard]] at::Tensor values_of(ParamId id) const {
+    const Parameter& parameter = model_.profile.parameters[id];
+    if (parameter.nf4_block == 0) return leaves_[id].tensor;
+    return aten::decode(leaves_[id].tensor, parameter.nf4_block)
+        .to(aten::scalar_type(model_.options.dtype))
         .view(parameter.shape);
   }
 
@@ -114,7 +123,7 @@ class EagerRunner final : public UnitRunner {
     const Graph& graph = model_.graphs[call.unit];
     Table<ValueId, at::Tensor> tensors(graph.values.size());
     for (const ValueId value : graph.values.ids()) {
-      if (const ParamId parameter = graph.values[value].parameter) tensors[value] = leaves_[parameter].tensor;
+      if (const ParamId parameter = graph.values[value].parameter) tensors[value] = values_of(parameter);
     }
     Trace trace{std::vector<at::Tensor>(graph.ports.size())};
     for (std::size_t index = 0; index < graph.ports.size(); ++index) {

@@ -8,7 +8,8 @@ namespace op {
 
 struct ActivateBackward {
   static constexpr In y_gradient{0}, x{1}, factor{2};
-  static constexpr Out x_gradient{0}, factor_gradient{1};
+  static constexpr Out x_gradient{0}, factor_gradient{1}, maximum{2};
+  static constexpr std::array measured{x_gradient, factor_gradient};
   static constexpr Traits traits{"activate backward", Reach::token, Selective::recomputes, no_addend};
   Activation function = Activation::identity;
 
@@ -26,7 +27,8 @@ struct ActivateBackward {
 /// y = function(x) * factor. Only fusion gives it a factor.
 struct Activate {
   static constexpr In x{0}, factor{1};
-  static constexpr Out y{0};
+  static constexpr Out y{0}, maximum{1};
+  static constexpr std::array measured{y};
   static constexpr Traits traits{"activate", Reach::token, Selective::recomputes, no_addend};
   Activation function = Activation::identity;
 

@@ -16,10 +16,12 @@
 #include "graph/ops/cross_entropy.hpp"
 #include "graph/ops/deal.hpp"
 #include "graph/ops/decay.hpp"
+#include "graph/ops/decode.hpp"
 #include "graph/ops/delta_rule.hpp"
 #include "graph/ops/dropout.hpp"
 #include "graph/ops/embedding.hpp"
 #include "graph/ops/experts.hpp"
+#include "graph/ops/maximum.hpp"
 #include "graph/ops/multiply.hpp"
 #include "graph/ops/norm.hpp"
 #include "graph/ops/pick.hpp"
@@ -43,9 +45,9 @@ struct Op::Any {
                        op::Decay, op::DeltaRule, op::Dropout, op::Embedding, op::Experts, op::Multiply, op::Norm,
                        op::Pick, op::Product, op::Rotary, op::Route, op::Scale, op::Split>;
   OfModels::With<op::ActivateBackward, op::AllGather, op::AllToAll, op::AttentionBackward, op::Bias, op::Collect,
-                 op::ColumnSum, op::ConvolutionBackward, op::Deal, op::DecayBackward, op::DeltaRuleBackward,
-                 op::EmbeddingBackward, op::ExpertsBackward, op::Join, op::NormBackward, op::PartialSoftmax,
-                 op::ReduceScatter, op::RouteBackward, op::SinksBackward>
+                 op::ColumnSum, op::ConvolutionBackward, op::Deal, op::DecayBackward, op::Decode, op::DeltaRuleBackward,
+                 op::EmbeddingBackward, op::ExpertsBackward, op::Join, op::Maximum, op::NormBackward,
+                 op::PartialSoftmax, op::ReduceScatter, op::RouteBackward, op::SinksBackward>
       kind;
 };
 

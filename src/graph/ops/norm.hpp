@@ -15,7 +15,8 @@ struct Normalising {
 /// Each of its outputs may be left out. The addend goes to x's gradient.
 struct NormBackward : Normalising {
   static constexpr In y_gradient{0}, x{1}, weight{2}, addend{3};
-  static constexpr Out x_gradient{0}, weight_gradient{1}, bias_gradient{2};
+  static constexpr Out x_gradient{0}, weight_gradient{1}, bias_gradient{2}, maximum{3};
+  static constexpr std::array measured{x_gradient};
   static constexpr Traits traits{"norm backward", Reach::token, Selective::recomputes, addend};
 
   [[nodiscard]] bool fits(const NodeView& node) const {
@@ -29,7 +30,8 @@ struct NormBackward : Normalising {
 /// sum = x + residual, and y = its norm * (weight + offset) + bias. Only fusion gives it a residual.
 struct Norm : Normalising {
   static constexpr In x{0}, weight{1}, bias{2}, residual{3};
-  static constexpr Out y{0}, sum{1};
+  static constexpr Out y{0}, sum{1}, maximum{2};
+  static constexpr std::array measured{y};
   static constexpr Traits traits{"norm", Reach::token, Selective::recomputes, no_addend};
 
   [[nodiscard]] bool fits(const NodeView& node) const {

@@ -6,6 +6,7 @@
 #include "graph/ops/column_sum.hpp"
 #include "graph/ops/copy.hpp"
 #include "graph/rules.hpp"
+#include "support/fp8.hpp"
 
 namespace zt {
 
@@ -16,17 +17,20 @@ enum class CutBy : std::uint8_t { nothing, output, input, vocabulary };
 namespace op {
 
 /// y = scale * a x b + bias + addend. With transpose_a, y is a weight's gradient; otherwise b is a weight.
+/// Compiled in fp8, it also takes its operands' largest magnitudes, and room for their rounded copies.
 struct Product {
-  static constexpr In a{0}, b{1}, bias{2}, addend{3};
-  static constexpr Out y{0};
+  static constexpr In a{0}, b{1}, bias{2}, addend{3}, a_maximum{4}, b_maximum{5};
+  static constexpr Out y{0}, room{1};
   static constexpr Traits traits{"product", Reach::token, Selective::keeps, addend};
   bool transpose_a = false;
   bool transpose_b = false;
   float scale = 1;
   CutBy cut = CutBy::nothing;
   std::vector<std::int64_t> sections;  ///< Of an output that is several side by side.
+  Fp8 fp8 = Fp8::off;
 
   [[nodiscard]] bool fits(const NodeView& node) const {
+    if (fp8 != Fp8::off && !(node.has(a_maximum) && node.has(b_maximum) && node.has(room))) return false;
     // The gradient of a weight of one row may be a passing value.
     if (transpose_a)
       return node.columns(b) == node.columns(y) && node.columns(a) == std::max<std::int64_t>(node.rows(y), 1);
@@ -35,7 +39,12 @@ struct Product {
     return node.columns(a) == in && node.all_have(out, bias, addend, y);
   }
   static Aliases aliases(const NodeView& /*node*/) { return {{addend, y, Alias::required}}; }
-  static Cost cost(const SizedNode& node) { return {2.0 * static_cast<double>(node.elements(a) * node.columns(y))}; }
+  [[nodiscard]] Cost cost(const SizedNode& node) const {
+    // On a GPU, an fp8 product that is added to something passes through fp32.
+    const bool passes = fp8 != Fp8::off && node.options.gpu && (transpose_a || node.has(addend));
+    return {2.0 * static_cast<double>(node.elements(a) * node.columns(y)),
+            passes ? node.elements(y) * size_of(DType::f32) : 0};
+  }
   static Saved saved(const SizedNode& node) {
     return {.inputs = {a}, .widens_weights = node.is_16_bit() && !node.options.gpu};
   }
@@ -78,15 +87,20 @@ struct Product {
       const ValueId wide = std::exchange(dy, backward.temporary(narrow));
       backward.emit(Copy::of(wide, dy));
     }
+    const auto with_gradient = [&](bool in_a) {
+      const Fp8 which = in_a ? Fp8::a_is_gradient : Fp8::b_is_gradient;
+      return fp8 == Fp8::off ? fp8 : which;
+    };
     // The weight's gradient comes first, because it is often the last reader of a.
     if (const ValueId weight = backward.if_needed(b)) {
       const auto [left, right] = transpose_b ? std::pair(dy, backward[a]) : std::pair(backward[a], dy);
-      backward.emit({Product{.transpose_a = true, .scale = scale}, {{a, left}, {b, right}, {y, weight}}});
+      backward.emit({Product{.transpose_a = true, .scale = scale, .fp8 = with_gradient(transpose_b)},
+                     {{a, left}, {b, right}, {y, weight}}});
     }
     if (backward.if_needed(bias)) backward.emit({ColumnSum{}, {{ColumnSum::x, dy}, {ColumnSum::sum, backward[bias]}}});
     if (backward.if_needed(a)) {
-      backward.emit(
-          {Product{.transpose_b = !transpose_b, .scale = scale}, {{a, dy}, {b, backward[b]}, {y, backward[a]}}});
+      backward.emit({Product{.transpose_b = !transpose_b, .scale = scale, .fp8 = with_gradient(true)},
+                     {{a, dy}, {b, backward[b]}, {y, backward[a]}}});
     }
   }
 };

@@ -1,4 +1,4 @@
-#include "kernels/cuda/threads.cuh"
+#include "kernels/cuda/maximum.cuh"
 #include "kernels/ops/activate.hpp"
 
 namespace zt::cuda {
@@ -9,7 +9,7 @@ struct Activate : ActivationArgs {
     Pack result = load(in, place);
     const Pack factors = load_optional(factor, place);
     for_each_element([&](int i) { result[i] = activate(activation, result[i]) * (factor ? factors[i] : 1.0F); });
-    store(out, place, result);
+    store_measured(out, place, result, maximum);
   }
 };
 
@@ -24,10 +24,10 @@ struct ActivateBackward : ActivationBackwardArgs {
         for_factor[i] = gradient[i] * activate(activation, x[i]);
         gradient[i] *= factors[i];
       });
-      store(factor_gradient, place, for_factor);
+      store_measured(factor_gradient, place, for_factor, maximum);
     }
     for_each_element([&](int i) { gradient[i] *= activation_slope(activation, x[i]); });
-    store(in_gradient, place, gradient);
+    store_measured(in_gradient, place, gradient, maximum);
   }
 };
 
@@ -35,11 +35,13 @@ struct ActivateBackward : ActivationBackwardArgs {
 
 template <>
 void run(const Queue& queue, const ActivationArgs& args) {
+  clear_maximum(queue, args.maximum);
   for_each_pack(queue, args.in.rows, args.in.columns, Activate{args});
 }
 
 template <>
 void run(const Queue& queue, const ActivationBackwardArgs& args) {
+  clear_maximum(queue, args.maximum);
   for_each_pack(queue, args.in.rows, args.in.columns, ActivateBackward{args});
 }
 

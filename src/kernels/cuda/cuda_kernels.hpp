@@ -1,7 +1,7 @@
 #pragma once
 
 // The CUDA kernels. Each queues work on a stream.
-// None allocates, waits or uses atomics, so all can be captured in a graph and give the same bits in every run.
+// None allocates, waits or sums with atomics, so all can be captured in a graph and give the same bits in every run.
 
 #include <cstdint>
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "kernels/cuda/threads.cuh"
+#include "kernels/cuda/maximum.cuh"
 #include "kernels/ops/column_sum.hpp"
 #include "kernels/ops/norm.hpp"
 
@@ -143,7 +143,7 @@ normalise(const __grid_constant__ NormArgs args, const __grid_constant__ Matrix 
     const Place place = runs.place(run, offset);
     Pack result = times(moments.normalised(x, place), gain_at(args, runs.place(0, offset)));
     result += load_optional(args.bias, runs.place(0, offset));
-    store(args.out, place, result);
+    store_measured(args.out, place, result, args.maximum);
   };
   finish(runs.own_offset(), own);
   runs.for_further_packs<Wide>([&](int offset) { finish(offset, load(normalised, runs.place(run, offset))); });
@@ -211,7 +211,7 @@ normalise_backward(const __grid_constant__ NormBackwardArgs args, const __grid_c
     const auto second_pass = [&](Place place, const Pack& normalised, Pack g) {
       for_each_element([&](int i) { g[i] = moments.scale * (g[i] - shift - (normalised[i] * slope)); });
       g += load_optional(args.residual_gradient, place);
-      store(args.in_gradient, place, g);
+      store_measured(args.in_gradient, place, g, args.maximum);
     };
     second_pass(own, n, own_g);
     runs.for_further_packs<Wide>([&](int offset) {
@@ -231,6 +231,7 @@ normalise_backward(const __grid_constant__ NormBackwardArgs args, const __grid_c
 
 template <>
 void run(const Queue& queue, const NormArgs& args) {
+  clear_maximum(queue, args.maximum);
   const Runs runs = runs_of(args.in, args.weight);
   launch(queue, {.x = ceil_div(runs.count, runs.in_block()), .threads = runs.threads()},
          runs.wide() ? normalise<true> : normalise<false>, args, args.residual ? args.sum : args.in, runs);
@@ -238,6 +239,7 @@ void run(const Queue& queue, const NormArgs& args) {
 
 template <>
 void run(const Queue& queue, const NormBackwardArgs& args) {
+  clear_maximum(queue, args.maximum);
   const Runs runs = runs_of(args.in, args.weight);
   const std::int64_t stride = round_up(runs.width, pack_size);
   const std::int64_t gradients = (args.weight_gradient ? 1 : 0) + (args.bias_gradient ? 1 : 0);

@@ -11,9 +11,10 @@ struct ActivationArgs {
   static constexpr const char* name = "activation";
   Activation activation = Activation::silu;
   Matrix out, in;
-  Matrix factor;  ///< Optional.
+  Matrix factor;             ///< Optional.
+  float* maximum = nullptr;  ///< Optional.
 
-  [[nodiscard]] auto addresses() const { return addresses_of(out, in, factor); }
+  [[nodiscard]] auto addresses() const { return addresses_of(out, in, factor, maximum); }
   void check(auto require) const { require(shaped_like(in, {out, factor}), "an activation's operands have one shape"); }
 };
 
@@ -22,8 +23,11 @@ struct ActivationBackwardArgs {
   Activation activation = Activation::silu;
   Matrix out_gradient, in, in_gradient;
   Matrix factor, factor_gradient;  ///< Optional, together.
+  float* maximum = nullptr;        ///< Optional; of both gradients.
 
-  [[nodiscard]] auto addresses() const { return addresses_of(out_gradient, in, in_gradient, factor, factor_gradient); }
+  [[nodiscard]] auto addresses() const {
+    return addresses_of(out_gradient, in, in_gradient, factor, factor_gradient, maximum);
+  }
   void check(auto require) const {
     require(shaped_like(in, {out_gradient, in_gradient, factor, factor_gradient}),
             "an activation's operands have one shape");

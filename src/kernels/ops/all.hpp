@@ -13,11 +13,15 @@
 #include "kernels/ops/convolution.hpp"
 #include "kernels/ops/cross_entropy.hpp"
 #include "kernels/ops/decay.hpp"
+#include "kernels/ops/decode.hpp"
 #include "kernels/ops/delta_rule.hpp"
 #include "kernels/ops/dropout.hpp"
 #include "kernels/ops/embedding.hpp"
 #include "kernels/ops/experts.hpp"
+#include "kernels/ops/fp8_product.hpp"
 #include "kernels/ops/grouped_product.hpp"
+#include "kernels/ops/maximum.hpp"
+#include "kernels/ops/muon.hpp"
 #include "kernels/ops/norm.hpp"
 #include "kernels/ops/pick.hpp"
 #include "kernels/ops/product.hpp"
@@ -37,6 +41,7 @@ using KernelCall =
                  AttentionBackwardArgs, SinksArgs, PickArgs, RouteArgs, RouteBackwardArgs, BalanceArgs, AssignArgs,
                  MoveRowsArgs, ExpertGateArgs, GroupedProductArgs, ConvolutionArgs, ConvolutionBackwardArgs, DecayArgs,
                  DeltaRuleArgs, DeltaRuleBackwardArgs, CrossEntropyArgs, PartialSoftmaxArgs, PartialCrossEntropyArgs,
-                 AddSquaresArgs, AdamwArgs, SgdArgs, ZeroArgs>;
+                 DecodeArgs, MaximumArgs, Fp8ProductArgs, AddSquaresArgs, AdamwArgs, SgdArgs, MomentumArgs,
+                 NormaliseArgs, ZeroArgs>;
 
 }  // namespace zt

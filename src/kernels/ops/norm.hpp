@@ -17,8 +17,9 @@ struct NormArgs {
   Matrix residual;  ///< Optional, with `sum`.
   Matrix sum;       ///< Receives in + residual, whose rounded value is what is normalised.
   float offset = 0;
+  float* maximum = nullptr;  ///< Optional; of `out`.
 
-  [[nodiscard]] auto addresses() const { return addresses_of(out, in, weight, bias, residual, sum); }
+  [[nodiscard]] auto addresses() const { return addresses_of(out, in, weight, bias, residual, sum, maximum); }
   void check(auto require) const {
     require(
         is_multiple(in.columns, weight.columns) && shaped_like(weight, {bias}) && shaped_like(in, {out, residual, sum}),
@@ -39,9 +40,11 @@ struct NormBackwardArgs {
   Matrix bias_gradient;      ///< Optional.
   bool accumulate = false;   ///< Of weight_gradient and bias_gradient.
   float offset = 0;
+  float* maximum = nullptr;  ///< Optional; of in_gradient.
 
   [[nodiscard]] auto addresses() const {
-    return addresses_of(out_gradient, in, weight, in_gradient, residual_gradient, weight_gradient, bias_gradient);
+    return addresses_of(out_gradient, in, weight, in_gradient, residual_gradient, weight_gradient, bias_gradient,
+                        maximum);
   }
   void check(auto require) const {
     require(is_multiple(in.columns, weight.columns) && shaped_like(weight, {weight_gradient, bias_gradient}) &&

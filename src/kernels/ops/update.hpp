@@ -5,13 +5,47 @@
 
 namespace zt {
 
+/// Moments in bf16 round up or down at random, with the odds that keep their mean. The draw depends on the key and on
+/// an element's index in its whole tensor. The operands are some of a window of that tensor: see support/window.hpp.
+struct RandomRounding {
+  static constexpr int most_runs = 4;
+  std::uint64_t key = 0;
+  std::int64_t first_place = 0;
+  std::int64_t period = 0;
+  std::int64_t places_in_period = 0;  ///< 0 for a whole tensor.
+  std::array<Range, most_runs> runs{};
+
+  /// The indices from one of the operands' elements to the end of its run.
+  [[nodiscard]] ZT_PORTABLE Range run_from(std::int64_t element) const {
+    const std::int64_t place = first_place + element;
+    if (places_in_period == 0) return {place, INT64_MAX};
+    const std::int64_t periods = place / places_in_period;
+    std::int64_t left = place - (periods * places_in_period);
+    Range found;
+    for (const Range& run : runs) {
+      if (left >= 0 && left < run.size()) found = Range{run.begin + left, run.end}.shifted(periods * period);
+      left -= run.size();
+    }
+    return found;
+  }
+  /// The low half is for the first moment, and the high half for the second.
+  [[nodiscard]] ZT_PORTABLE std::uint32_t bits_at(std::int64_t index) const {
+    return dropout_bits(key, static_cast<std::uint32_t>(index));
+  }
+};
+
+/// A value that bf16 holds exactly.
+ZT_PORTABLE float rounded_at_random(float value, std::uint32_t bits) {
+  return float_of((bits_of(value) + (bits & 0xffffU)) & 0xffff0000U);
+}
+
 /// One step of torch.optim.AdamW, or of torch.optim.SGD, on gradient * gradient_scale.
 struct UpdateArgs {
   Elements master;         ///< f32.
   Elements weights;        ///< Optional: receives the new values in 16 bits.
   Elements gradient;       ///< Any dtype.
-  Elements first_moment;   ///< f32. Optional for SGD, where it is the momentum buffer and starts at zero.
-  Elements second_moment;  ///< f32. AdamW only.
+  Elements first_moment;   ///< f32 or bf16. Optional for SGD, where it is the momentum buffer and starts at zero.
+  Elements second_moment;  ///< Likewise. AdamW only.
   float gradient_scale = 1;
   double lr = 0;
   double weight_decay = 0;
@@ -19,14 +53,16 @@ struct UpdateArgs {
   double beta2 = 0;
   double eps = 0;
   std::int64_t step = 1;  ///< Counts updates from 1, for the bias correction.
+  RandomRounding rounding;
 
   [[nodiscard]] auto addresses() const { return addresses_of(master, weights, gradient, first_moment, second_moment); }
   void check(auto require) const {
     const auto fits = [&](Elements state) { return state.data == nullptr || state.count == master.count; };
     require(fits(weights) && fits(gradient) && fits(first_moment) && fits(second_moment),
             "an update's operands have one length");
-    require(master.dtype == DType::f32 && first_moment.dtype == DType::f32 && second_moment.dtype == DType::f32,
-            "master weights and moments are f32");
+    require(master.dtype == DType::f32 && first_moment.dtype != DType::f16 &&
+                (second_moment.data == nullptr || second_moment.dtype == first_moment.dtype),
+            "master weights are f32, and moments f32 or bf16");
   }
 };
 

@@ -1,6 +1,7 @@
 // Checks that every unit has one stage, and every element one place and one owner.
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
 #include "plan/verify/rules.hpp"
@@ -11,6 +12,7 @@ namespace {
 void check_group(const Site& site, const Plan& plan, const Layout& layout, GroupId id) {
   const Group& group = layout.groups[id];
   std::int64_t end = 0;
+  int granule = 1;
   for (const Placement& placement : group.placements) {
     const Parameter& parameter = site.model->parameters[placement.parameter];
     site.require(placement.elements.begin >= end && placement.elements.size() == parameter.elements(), Rule::layout,
@@ -18,6 +20,8 @@ void check_group(const Site& site, const Plan& plan, const Layout& layout, Group
     site.require(parameter.trainable == group.trainable, Rule::layout, "a group mixes frozen and trainable parameters");
     site.require(parameter.cut_by == group.sharding.windows, Rule::layout,
                  "a group takes different windows for copies, or the reverse");
+    site.require(placement.elements.begin % parameter.slots == 0, Rule::layout, "a parameter's place is not aligned");
+    granule = std::lcm(granule, parameter.slots);
     end = placement.elements.end;
   }
   site.require(end <= group.elements, Rule::layout, "a parameter lies outside its group");
@@ -27,29 +31,38 @@ void check_group(const Site& site, const Plan& plan, const Layout& layout, Group
     site.require(bucket.group == id && std::ssize(bucket.bounds) == plan.mesh.size(group.sharding.state) + 1 &&
                      std::ranges::is_sorted(bucket.bounds) && bucket.whole().begin == end,
                  Rule::layout, "a group's buckets, or a bucket's parts, leave a gap or overlap");
+    site.require(
+        granule == 1 || std::ranges::all_of(bucket.bounds, [&](std::int64_t bound) { return bound % granule == 0; }),
+        Rule::layout, "an owner's part ends within a block of NF4, or within a wide element");
     end = bucket.whole().end;
   }
   site.require(end == group.elements, Rule::layout, "a group's buckets do not cover it");
 }
 
 void check_sharding(const Site& site, const Mesh& mesh, const StagePlan& stage, const Group& group) {
-  const auto& [state, gradients, weights, windows] = group.sharding;
+  const Sharding& sharding = group.sharding;
+  const auto [state, gradients, weights, windows] =
+      std::tie(sharding.state, sharding.gradients, sharding.weights, sharding.windows);
   site.require(!(state - (mesh.spanned(stage_axes_for(windows)) - windows)) && (!gradients || gradients == state) &&
                    (!weights || weights == state),
                Rule::layout, "weights, gradients and state are not cut along the same data-parallel axes");
-  const auto holds = [&](BufferId id, bool cut) {
-    if (!id) return false;
+  const auto holds = [&](BufferId id, bool cut, Tier tier) {
+    if (!id || stage.buffers[id].tier != tier) return false;
     const Buffer& buffer = stage.buffers[id];
     return cut ? buffer.lifetime == Lifetime::sharded && buffer.cut_by == group.sharding.state &&
                      std::ssize(buffer.elements_by_owner) == mesh.size(buffer.cut_by)
                : buffer.lifetime == Lifetime::resident;
   };
   const Residents& residents = group.residents;
-  const bool has_state = holds(residents.gradients, static_cast<bool>(gradients)) &&
-                         (site.model->dtype == DType::f32 || holds(residents.master, true)) &&
-                         std::ranges::all_of(residents.optimizer, [&](BufferId id) { return holds(id, true); });
-  site.require(holds(residents.weights, static_cast<bool>(weights)) && (!group.trainable || has_state), Rule::layout,
-               "a group lacks a buffer for its weights, its gradients or its state that is cut as they are");
+  const auto holds_state = [&](BufferId id) { return holds(id, true, sharding.state_in); };
+  const bool are_own_master = site.model->dtype == DType::f32 && sharding.weights_in == sharding.state_in;
+  const bool has_state = holds(residents.gradients, sharding.gradients_by_unit(), sharding.gradients_in()) &&
+                         (are_own_master || holds_state(residents.master)) &&
+                         std::ranges::all_of(residents.optimizer, holds_state);
+  site.require(
+      holds(residents.weights, sharding.weights_by_unit(), sharding.weights_in) && (!group.trainable || has_state),
+      Rule::layout,
+      "a group lacks a buffer for its weights, its gradients or its state that is cut, and lives, as they do");
 }
 
 /// No two pieces of a rank's lasting state may share memory.

@@ -50,7 +50,7 @@ class MemoryRules {
     site_.require(id && alive_[id] != 0, Rule::buffers, "the buffer is not a live transient one");
     site_.require(claims_[id].by_begin.empty(), Rule::buffers, "a transfer on the buffer is in flight");
     alive_[id] = 0;
-    if (!bytes_of(id).empty()) arena_.erase(bytes_of(id).begin);
+    if (!bytes_of(id).empty()) arena_of(id).erase(bytes_of(id).begin);
   }
 
   void finish() const {
@@ -82,6 +82,8 @@ class MemoryRules {
     return Range{0, buffer.elements * size_of(buffer.dtype)}.shifted(buffer.arena_offset_bytes);
   }
 
+  std::map<std::int64_t, BufferId>& arena_of(BufferId id) { return arenas_[stage_.buffers[id].tier]; }
+
   void touch(BufferId id, Range range, bool writes) {
     site_.require(id && id.value < std::ssize(stage_.buffers), Rule::buffers, "it lacks a buffer that it needs");
     const Buffer& buffer = stage_.buffers[id];
@@ -103,16 +105,19 @@ class MemoryRules {
 
   void bring_to_life(BufferId id) {
     const Range bytes = bytes_of(id);
-    site_.require(bytes.begin >= 0 && bytes.end <= stage_.arena_bytes && bytes.begin % alignment_bytes == 0,
+    const Tier tier = stage_.buffers[id].tier;
+    site_.require(tier != Tier::disk && bytes.begin >= 0 && bytes.end <= stage_.arena_bytes[tier] &&
+                      bytes.begin % alignment_bytes == 0,
                   Rule::buffers, "a buffer lies outside the arena, or is not aligned");
     alive_[id] = 1;
     if (bytes.empty()) return;
-    const auto after = arena_.lower_bound(bytes.end);
-    if (after != arena_.begin() && bytes_of(std::prev(after)->second).end > bytes.begin) {
+    std::map<std::int64_t, BufferId>& arena = arena_of(id);
+    const auto after = arena.lower_bound(bytes.end);
+    if (after != arena.begin() && bytes_of(std::prev(after)->second).end > bytes.begin) {
       site_.fail(Rule::buffers, fmt::format("buffer {} reuses the memory of live buffer {}", id.value,
                                             std::prev(after)->second.value));
     }
-    arena_.emplace(bytes.begin, id);
+    arena.emplace(bytes.begin, id);
   }
 
   const StagePlan& stage_;
@@ -120,7 +125,7 @@ class MemoryRules {
   Table<BufferId, std::uint8_t> alive_;
   Table<BufferId, Claims> claims_;
   Table<TransferId, Transfer> transfers_;
-  std::map<std::int64_t, BufferId> arena_;  ///< The live buffers, by first byte.
+  PerValue<Tier, std::map<std::int64_t, BufferId>, 2> arenas_;  ///< The live buffers, by first byte.
 };
 
 }  // namespace zt::verifier

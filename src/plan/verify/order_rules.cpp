@@ -34,6 +34,8 @@ std::optional<Signature> signature_of(const Instruction& instruction) {
   } else if (const auto* redistribute = std::get_if<Redistribute>(&instruction)) {
     signature.axes = redistribute->axes;
     signature.bytes = {redistribute->from.bytes.size(), redistribute->into.bytes.size()};
+  } else if (const auto* batch = std::get_if<Orthogonalise>(&instruction)) {
+    signature.axes = batch->axes;
   } else if (const auto* exchange = std::get_if<Exchange>(&instruction)) {
     for (const Message& send : exchange->sends) signature.send_peers.push_back(send.peer_stage);
     for (const Message& receive : exchange->receives) signature.receive_peers.push_back(receive.peer_stage);

@@ -7,6 +7,8 @@
 #include "plan/verify/memory_rules.hpp"
 #include "plan/verify/rules.hpp"
 #include "plan/verify/span_rules.hpp"
+#include "plan/verify/tier_rules.hpp"
+#include "plan/verify/update_rules.hpp"
 
 namespace zt::verifier {
 namespace {
@@ -26,6 +28,7 @@ struct Content {
   std::optional<RegionValue> value;
   std::optional<Arrival> message;  ///< Received and not yet read.
   std::set<BucketId> weights;      ///< The buckets that are here and current.
+  std::set<BucketId> own_weights;  ///< Those of which the rank's own part is.
   std::map<BucketId, Gradient> gradients;
 };
 
@@ -47,6 +50,7 @@ class Interpreter {
         site_{&model, &stage_, &(stage_.*which), plan.mesh.first_rank_of(stage)},
         memory_(stage_, site_),
         spans_(model, site_),
+        updates_(plan.mesh, site_),
         contents_(stage_.buffers.size()),
         places_(model.parameters.size()),
         members_(layout_.buckets.size()) {
@@ -64,14 +68,14 @@ class Interpreter {
     for (site_.instruction = 0; site_.instruction < std::ssize(site_.program->instructions); ++site_.instruction) {
       const Instruction& next = site_.program->instructions[site_.instruction];
       spans_.admit(next);
+      std::visit(TierRules{stage_, site_}, next);
       std::visit([&](const auto& instruction) { apply(instruction); }, next);
     }
     spans_.finish();
     memory_.finish();
     site_.require(agreed_ || sharing_, Rule::order, "the ranks never agree on the step");
+    if (training_) updates_.finish();
     for (const BucketId bucket : layout_.buckets.ids()) {
-      site_.require(!training_ || !group_of(bucket).trainable || updated_.contains(bucket), Rule::gradients,
-                    "a trainable bucket is never updated");
       const BufferId whole = resident_weights(bucket);
       site_.require(!whole || contents_[whole].weights.contains(bucket), Rule::weights,
                     "the next step would read weights that are not current");
@@ -119,18 +123,18 @@ class Interpreter {
 
   /// The buffer that holds the bucket's whole group for the whole run, if there is one.
   [[nodiscard]] BufferId resident_weights(BucketId bucket) const {
-    return group_of(bucket).sharding.weights ? BufferId() : group_of(bucket).residents.weights;
+    return group_of(bucket).sharding.weights_by_unit() ? BufferId() : group_of(bucket).residents.weights;
   }
 
-  [[nodiscard]] BucketView own(BucketId bucket, BufferId buffer, Axes cut) const {
-    return cut ? BucketView{buffer, Extent::packed}
-               : BucketView{buffer, Extent::part, layout_.buckets[bucket].whole().begin};
+  [[nodiscard]] BucketView own(BucketId bucket, BufferId buffer, bool by_unit) const {
+    return by_unit ? BucketView{buffer, Extent::packed}
+                   : BucketView{buffer, Extent::part, layout_.buckets[bucket].whole().begin};
   }
   [[nodiscard]] BucketView own_weights(BucketId bucket) const {
-    return own(bucket, group_of(bucket).residents.weights, group_of(bucket).sharding.weights);
+    return own(bucket, group_of(bucket).residents.weights, group_of(bucket).sharding.weights_by_unit());
   }
   [[nodiscard]] BucketView own_gradient(BucketId bucket) const {
-    return own(bucket, group_of(bucket).residents.gradients, group_of(bucket).sharding.gradients);
+    return own(bucket, group_of(bucket).residents.gradients, group_of(bucket).sharding.gradients_by_unit());
   }
 
   [[nodiscard]] bool should_run(UnitId unit, Phase phase) const {
@@ -237,17 +241,25 @@ class Interpreter {
 
   void gather(const Collective& gather) {
     const auto& [kind, axes, bucket, data, source, transfer] = gather;
-    site_.require(axes == group_of(bucket).sharding.state && source == own_weights(bucket), Rule::weights,
+    const bool fetched = source == BucketView{data.buffer, Extent::part, data.offset} &&
+                         contents_[data.buffer].own_weights.contains(bucket);
+    site_.require(axes == group_of(bucket).sharding.state && (fetched || source == own_weights(bucket)), Rule::weights,
                   "it does not gather the owners' parts");
-    site_.require(data.extent == Extent::whole && data.offset == layout_.buckets[bucket].whole().begin, Rule::weights,
+    bring_weights(bucket, source, data, Extent::whole, transfer);
+  }
+
+  void bring_weights(BucketId bucket, const BucketView& from, const BucketView& into, Extent extent,
+                     TransferId transfer) {
+    site_.require(into.extent == extent && into.offset == layout_.buckets[bucket].whole().begin, Rule::weights,
                   "the bucket does not arrive in its place");
-    if (source.buffer != data.buffer) memory_.claim(transfer, source.buffer, range_of(bucket, source), false);
-    memory_.claim(transfer, data.buffer, range_of(bucket, data), true);
-    site_.require(stage_.buffers[data.buffer].dtype == model_.dtype, Rule::weights, "the buffer has another dtype");
-    std::set<BucketId>& held = contents_[data.buffer].weights;
+    if (from.buffer != into.buffer) memory_.claim(transfer, from.buffer, range_of(bucket, from), false);
+    memory_.claim(transfer, into.buffer, range_of(bucket, into), true);
+    site_.require(stage_.buffers[into.buffer].dtype == model_.dtype, Rule::weights, "the buffer has another dtype");
+    std::set<BucketId>& held = contents_[into.buffer].own_weights;
     site_.require(held.empty() || layout_.buckets[*held.begin()].group == layout_.buckets[bucket].group, Rule::weights,
                   "the buffer holds another group");
     held.insert(bucket);
+    if (extent == Extent::whole || !group_of(bucket).sharding.state) contents_[into.buffer].weights.insert(bucket);
   }
 
   /// The gradient in a view, which must be there for each of the bucket's parameters.
@@ -287,12 +299,31 @@ class Interpreter {
   }
 
   void apply(const Copy& copy) {
-    const auto& [bucket, from, into, adds] = copy;
+    const auto& [bucket, from, into, adds, transfer] = copy;
+    if (transfer) memory_.start(transfer);
+    if (bucket && from != own_weights(bucket)) return move_gradient(copy);
+    site_.require(transfer && !adds, Rule::buffers, "only a gradient is added, or copied within the device");
+    if (bucket) return bring_weights(bucket, from, into, Extent::part, transfer);
+    memory_.claim(transfer, from.buffer, all_of(from.buffer), false);
+    memory_.claim(transfer, into.buffer, all_of(into.buffer), true);
+    site_.require(bytes_in(from.buffer) == bytes_in(into.buffer) &&
+                      stage_.buffers[from.buffer].dtype == stage_.buffers[into.buffer].dtype &&
+                      stage_.buffers[into.buffer].lifetime == Lifetime::transient,
+                  Rule::buffers, "activations are copied to a buffer of another kind");
+    contents_[into.buffer] = {.value = contents_[from.buffer].value};
+  }
+
+  void move_gradient(const Copy& copy) {
+    const auto& [bucket, from, into, adds, transfer] = copy;
     site_.require(!agreed_ && (from.extent == Extent::whole) == (into.extent == Extent::whole), Rule::gradients,
                   "the step's norm was already taken, or the two sides differ in size");
     const Gradient taken = std::move(read_gradient(bucket, from));
     contents_[from.buffer].gradients.erase(bucket);
     memory_.write(into.buffer, range_of(bucket, into));
+    if (transfer) {
+      memory_.claim(transfer, from.buffer, range_of(bucket, from), false);
+      memory_.claim(transfer, into.buffer, range_of(bucket, into), true);
+    }
     auto& held = contents_[into.buffer].gradients;
     site_.require(into.buffer == group_of(bucket).residents.gradients ||
                       (stage_.buffers[into.buffer].lifetime == Lifetime::transient && held.empty()),
@@ -375,9 +406,25 @@ class Interpreter {
     }
   }
 
+  void require_norm() const {
+    site_.require(training_ && agreed_, Rule::gradients, "it updates before the norm is known");
+  }
+
+  void apply(const Momentum& momentum) {
+    require_norm();
+    updates_.advance_momentum(momentum.bucket);
+    require_complete_gradient(momentum.bucket);
+  }
+
+  void apply(const Orthogonalise& batch) {
+    require_norm();
+    for (const BufferId buffer : {batch.pieces, batch.assembled, batch.work}) memory_.write(buffer, all_of(buffer));
+    updates_.orthogonalise(batch, [&](ParamId id) -> const std::vector<BucketId>& { return places_[id].buckets; });
+  }
+
   void apply(const Update& update) {
-    site_.require(training_ && agreed_ && group_of(update.bucket).trainable && updated_.insert(update.bucket).second,
-                  Rule::gradients, "the bucket is frozen, or is updated twice or before the norm is known");
+    require_norm();
+    updates_.update(update.bucket, members_[update.bucket]);
     require_complete_gradient(update.bucket);
     const BucketView weights = own_weights(update.bucket);
     memory_.write(weights.buffer, range_of(update.bucket, weights));
@@ -394,11 +441,11 @@ class Interpreter {
   Site site_;
   MemoryRules memory_;
   SpanRules spans_;
+  UpdateRules updates_;
   Table<BufferId, Content> contents_;
   Table<ParamId, Place> places_;
   Table<BucketId, std::vector<ParamId>> members_;
   std::set<std::tuple<UnitId, Phase, int>> computed_;
-  std::set<BucketId> updated_;
   bool agreed_ = false;
   Traffic traffic_;
 };

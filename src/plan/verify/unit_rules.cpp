@@ -30,7 +30,10 @@ bool overlap(const Footprint& a, const Footprint& b) {
 class UnitInterpreter {
  public:
   UnitInterpreter(const CompiledModel& model, UnitId id)
-      : options_(model.options), unit_(model.units[id]), profile_(model.profile.units[id]) {
+      : options_(model.options),
+        parameters_(model.profile.parameters),
+        unit_(model.units[id]),
+        profile_(model.profile.units[id]) {
     for (const auto& [value, region] : unit_.boundary) {
       const Edge& edge = model.profile.edges[profile_.edges.at(port_of(region))];
       if ((holds_gradient(region) ? edge.producer : edge.consumer) == id) computed_.insert(value);
@@ -54,18 +57,17 @@ class UnitInterpreter {
   [[nodiscard]] Footprint footprint(ValueId id) const {
     const ValueInfo& value = unit_.values[id];
     const Place& place = unit_.places[id];
-    const std::int64_t element = size_of(value.kind == ValueInfo::Kind::activation ? options_.dtype : DType::f32);
+    const std::int64_t element = size_of(value.dtype_in(options_.dtype));
     const std::int64_t tokens = place.region == Region::scratch ? unit_.chunk_tokens : options_.own_tokens();
     // Kernels take statistics, and other units take what crosses to them, as dense matrices.
     const auto crossing = unit_.boundary.find(id);
     const bool crosses = crossing != unit_.boundary.end();
-    const bool dense = crosses || value.kind == ValueInfo::Kind::statistic;
+    const bool dense = crosses || value.kind == ValueInfo::Kind::statistic || value.kind == ValueInfo::Kind::matrix;
     require(place.offset_bytes >= 0 && place.offset_bytes % element == 0 &&
                 (dense ? place.stride == value.columns : place.stride >= value.columns) &&
                 (!crosses || (place.region == crossing->second && place.offset_bytes == 0)),
             Rule::placement, "a value does not lie where, or as, its readers expect it");
-    return {place.region, place.offset_bytes, value.columns * element, place.stride * element,
-            value.kind == ValueInfo::Kind::row ? 1 : tokens * value.shares};
+    return {place.region, place.offset_bytes, value.columns * element, place.stride * element, value.rows_for(tokens)};
   }
 
   void run(Phase phase) {
@@ -103,8 +105,7 @@ class UnitInterpreter {
     if (reach == Reach::sequence) shares.insert(options_.ranks.size());
     for (const std::vector<ValueId>* operands : {&view.node.inputs, &view.node.outputs}) {
       for (const ValueId id : *operands) {
-        if (id && !unit_.values[id].parameter && unit_.values[id].kind != ValueInfo::Kind::row)
-          shares.insert(unit_.values[id].shares);
+        if (id && unit_.values[id].is_per_token()) shares.insert(unit_.values[id].shares);
       }
     }
     require(shares.size() <= 1 || reach == Reach::place, Rule::nodes,
@@ -159,6 +160,8 @@ class UnitInterpreter {
 
   void read(ValueId id) const {
     if (const ParamId parameter = unit_.values[id].parameter) {
+      require((parameters_[parameter].nf4_block > 0) == (traits_of(*node_).name == "decode"), Rule::nodes,
+              "it takes NF4's codes for numbers, or the reverse");
       return require(
           unit_.values[id].kind == ValueInfo::Kind::weight && std::ranges::count(promised().weights, parameter) > 0,
           Rule::nodes, "it reads a parameter that its profile does not list");
@@ -195,6 +198,7 @@ class UnitInterpreter {
   }
 
   const CompileOptions& options_;
+  const Parameters& parameters_;
   const CompiledUnit& unit_;
   const UnitProfile& profile_;
   Phase phase_ = Phase::evaluate;

@@ -194,6 +194,8 @@ std::string fit_advice(const Config& config, bool has_experts, const FitSearch& 
     ways.emplace_back("precision.main_grad = false");
   }
   if (!config.lora && !config.model.from.empty()) ways.emplace_back("[lora]");
+  if (config.lora && config.lora->base_dtype != BaseDType::nf4) ways.emplace_back(R"(lora.base_dtype = "nf4")");
+  if (config.offload.optimizer != Tier::disk || config.offload.weights == Tier::device) ways.emplace_back("[offload]");
   return fmt::format(
       "no ZeRO stage, checkpointing mode, micro size or pipeline fits on these ranks, where the leanest needs at least "
       "{}; use {} or a smaller model",

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 
+#include "plan/matrices.hpp"
 #include "report/dry_run/trace.hpp"
 #include "support/error.hpp"
 
@@ -73,7 +74,20 @@ class Simulator {
     const std::int64_t bytes = bytes_in(collective.bucket, collective.data);
     return start(collective.transfer, passes * (bytes - (bytes / plan_.mesh.size(collective.axes))));
   }
-  bool operator()(const Copy& copy) { return touch(bytes_in(copy.bucket, copy.from)); }
+  bool operator()(const Copy& copy) {
+    const Buffer& from = stage().buffers[copy.from.buffer];
+    const std::int64_t bytes = copy.bucket ? bytes_in(copy.bucket, copy.from) : from.elements * size_of(from.dtype);
+    return copy.transfer ? start(copy.transfer, bytes) : touch(bytes);
+  }
+  bool operator()(const Momentum& momentum) { return (*this)(Update{momentum.bucket}); }
+  bool operator()(const Orthogonalise& batch) {
+    double flops = 0;
+    for (const WholeMatrix& matrix : batch.matrices) {
+      if (matrix.owner == batch.matrices.front().owner)
+        flops += MatrixPlaces(matrix, model_.parameters, stage().layout, plan_.mesh).flops();
+    }
+    return work(flops / speeds_.flops_per_us);
+  }
   bool operator()(const Update& update) {
     constexpr int arrays_read_and_written = 7;
     return touch(arrays_read_and_written * stage().layout.buckets[update.bucket].part(0).size() * size_of(DType::f32));

@@ -72,9 +72,9 @@ std::string job_section(const DryRunFacts& facts) {
                                         facts.cuda ? "cuda" : "cpu", mesh.data_ranks(), describe_zero(config),
                                         describe_parallel(config), mesh.stages() > 1 ? stages : "")) +
          paragraph("step",
-                   fmt::format("{}, compile {}, checkpointing {}; {}, lr {} {}", name_of(config.precision.dtype),
-                               value("compile.mode"), value("activation_checkpointing.mode"), value("optimizer.type"),
-                               config.optimizer.lr, value("lr_schedule.type"))) +
+                   fmt::format("{}, compile {}, checkpointing {}{}; {}, lr {} {}", describe_formats(config),
+                               value("compile.mode"), value("activation_checkpointing.mode"), describe_offload(config),
+                               value("optimizer.type"), config.optimizer.lr, value("lr_schedule.type"))) +
          paragraph("output", short_path(config.run.output_dir).string());
 }
 
@@ -128,9 +128,30 @@ std::string memory_row(const DryRunFacts& facts, int stage) {
                      busiest.collectives_per_step);
 }
 
+std::string host_section(const DryRunFacts& facts) {
+  const auto most = [&](std::int64_t RankPrediction::* field) {
+    return std::ranges::max(facts.prediction.ranks, {}, field).*field;
+  };
+  const std::int64_t always = most(&RankPrediction::offloaded_bytes);
+  const std::int64_t saving = most(&RankPrediction::host_bytes);
+  if (!facts.config.offload.moves_any())
+    return paragraph("host", fmt::format("{} more on a rank while a checkpoint is saved", format_bytes(saving)));
+  const int ranks_per_node = facts.config.launch.nproc_per_node;
+  std::string text = fmt::format("{} more on a rank", format_bytes(always));
+  if (saving > always) text += fmt::format(", or {} while a checkpoint is saved", format_bytes(saving));
+  if (ranks_per_node > 1 || !facts.cuda)
+    text +=
+        fmt::format("; a node needs {}", format_bytes(largest_host_need(facts.prediction, ranks_per_node, facts.cuda)));
+  text = paragraph("host", text + fmt::format("; {} a step cross to or from the device",
+                                              format_bytes(most(&RankPrediction::bytes_moved_per_step))));
+  if (facts.config.offload.optimizer != Tier::disk) return text;
+  return text + paragraph("disk", fmt::format("{} a rank in {}, read and written in each step",
+                                              format_bytes(most(&RankPrediction::disk_bytes)),
+                                              short_path(facts.config.offload_folder()).string()));
+}
+
 std::string memory_section(const DryRunFacts& facts) {
   const RankPrediction fullest = std::ranges::max(facts.prediction.ranks, {}, &RankPrediction::peak_tensor_bytes);
-  const RankPrediction saver = std::ranges::max(facts.prediction.ranks, {}, &RankPrediction::host_bytes);
   std::string text = fmt::format("stage  {:<11}{:<{}}{:>10}{:>10}{:>12}\n", "layers", "memory of a rank", bar_columns,
                                  "peak", "sent/step", "collectives");
   text += stage_rows(facts, [&](int stage) { return memory_row(facts, stage); });
@@ -154,8 +175,7 @@ std::string memory_section(const DryRunFacts& facts) {
         paragraph("device", fmt::format("{} more on a GPU for the CUDA context{}", format_bytes(fullest.overhead_bytes),
                                         facts.plan.mesh.world_size() > 1 ? " and NCCL" : ""));
   }
-  return text + paragraph("host",
-                          fmt::format("{} more on a rank while a checkpoint is saved", format_bytes(saver.host_bytes)));
+  return text + host_section(facts);
 }
 
 /// Capital and small letters take turns, so that neighbouring micro-batches can be told apart.
@@ -214,6 +234,9 @@ Datum rank_json(const RankPrediction& rank) {
   }
   json.put("overhead_bytes", Datum::of_integer(rank.overhead_bytes));
   json.put("host_bytes", Datum::of_integer(rank.host_bytes));
+  json.put("offloaded_bytes", Datum::of_integer(rank.offloaded_bytes));
+  json.put("disk_bytes", Datum::of_integer(rank.disk_bytes));
+  json.put("bytes_moved_per_step", Datum::of_integer(rank.bytes_moved_per_step));
   json.put("bytes_sent_per_step", Datum::of_integer(rank.bytes_sent_per_step));
   json.put("bytes_between_nodes_per_step", Datum::of_integer(rank.bytes_between_nodes_per_step));
   json.put("collectives_per_step", Datum::of_integer(rank.collectives_per_step));

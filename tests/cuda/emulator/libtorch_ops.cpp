@@ -202,6 +202,21 @@ void efficient_backward(const c10::OperatorHandle& op, c10::Stack* stack) {
   torch::jit::push(*stack, gradients[0], gradients[1], gradients[2], Tensor());
 }
 
+void scaled_mm(const c10::OperatorHandle& op, c10::Stack* stack) {
+  const Call call(op, stack);
+  const Tensor out = call.aligned("out", 2);
+  const Tensor a = call.aligned("self", 2);
+  const Tensor b = call["mat2"].toTensor();
+  TORCH_CHECK(b.stride(0) == 1 && a.size(1) % 16 == 0 && b.size(1) % 16 == 0, "cuBLASLt takes fp8 in this layout only");
+  TORCH_CHECK(a.scalar_type() == at::kFloat8_e4m3fn || b.scalar_type() == at::kFloat8_e4m3fn);
+  TORCH_CHECK(out.scalar_type() == call["out_dtype"].toScalarType() &&
+              (call["bias"].isNone() || out.element_size() == 2));
+  const Tensor sum =
+      a.to(at::kFloat).mm(b.to(at::kFloat)).mul(call["scale_a"].toTensor()).mul(call["scale_b"].toTensor());
+  out.copy_(call["bias"].isNone() ? sum : sum.add(call["bias"].toTensor()));
+  torch::jit::push(*stack, out);
+}
+
 void addmm_into_fp32(const c10::OperatorHandle& op, c10::Stack* stack) {
   const Call call(op, stack);
   const Tensor out = call["out"].toTensor();
@@ -223,5 +238,6 @@ TORCH_LIBRARY_IMPL(aten, CPU, library) {
   library.impl("_cudnn_attention_backward", CppFunction::makeFromBoxedFunction<fused_backward<true>>());
   library.impl("_efficient_attention_forward", CppFunction::makeFromBoxedFunction<efficient_forward>());
   library.impl("_efficient_attention_backward", CppFunction::makeFromBoxedFunction<efficient_backward>());
+  library.impl("_scaled_mm.out", CppFunction::makeFromBoxedFunction<scaled_mm>());
   library.impl("addmm.dtype_out", CppFunction::makeFromBoxedFunction<addmm_into_fp32>());
 }

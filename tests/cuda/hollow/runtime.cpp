@@ -19,6 +19,7 @@ using Clock = std::map<cudaStream_t, long>;
 struct CUstream_st {
   Clock clock;
   unsigned long long capture = 0;  ///< The id of the capture in progress.
+  bool moves = false;              ///< It carries what is offloaded, beside the transfers.
 };
 
 struct CUevent_st {
@@ -156,7 +157,8 @@ void queue(cudaStream_t stream, const std::string& what) {
 
 bool follows_everything(cudaStream_t stream) {
   const std::scoped_lock lock(gpu().mutex);
-  return stream->clock == gpu().queued;
+  return std::ranges::all_of(gpu().queued,
+                             [&](const auto& at) { return at.first->moves || stream->clock[at.first] == at.second; });
 }
 
 }  // namespace hollow
@@ -260,13 +262,15 @@ cudaError_t cudaMemcpyAsync(void* into, const void* from, size_t bytes, cudaMemc
   const bool down = kind == cudaMemcpyDeviceToHost;
   require(!capturing || !(up || down), "a graph does not copy from or to the host");
   require(!up || holds(gpu().pinned, from, bytes), "uploads come from pinned memory");
-  require(!down || follows_everything(stream), "the host reads results only behind all transfers");
+  require(!down || (stream->moves ? holds(gpu().pinned, into, bytes) : follows_everything(stream)), "the host reads results only behind all transfers, and what is offloaded goes to pinned memory");
   std::memmove(down ? into : content_of(into, bytes), up ? from : content_of(from, bytes), bytes);
-  queue(stream, up ? "upload" : down ? "download" : "copy");
+  queue(stream, stream->moves ? (up ? "fetch " : "offload ") + std::to_string(bytes) : up ? "upload" : down ? "download" : "copy");
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) { return answer(stream, new CUstream_st); }
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) { return answer(stream, new CUstream_st{.moves = true}); }
+cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return await(stream == nullptr ? Clock{} : stream->clock, "synchronize"); }
 cudaError_t cudaDeviceSynchronize() { return wait_for_device("synchronize"); }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return answer(event, new CUevent_st); }

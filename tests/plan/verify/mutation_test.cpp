@@ -26,7 +26,7 @@ void expect_caught(const std::set<Rule>& rules, const Mutation& mutate, Program 
                    Over axes = Over::data_and_pipeline) {
   int tried = 0;
   std::set<Rule> broken;
-  for (std::uint64_t seed = 0; seed < (axes == Over::all_axes ? 20U : 90U); ++seed) {
+  for (std::uint64_t seed = 0; seed < (axes == Over::data_and_pipeline ? 90U : 20U); ++seed) {
     const RandomJob job = random_job(seed, axes);
     const ModelProfile& model = job.compiled.profile;
     Plan plan = make_plan(job.config, model, job.world_size);
@@ -74,7 +74,7 @@ Mutation drop(Sort sort) {
     const Instruction dropped = program.instructions[index];
     const auto drop_it = [&]<class Kind>(const Kind& one) {
       if constexpr (requires { one.bucket; }) {
-        if (!carries_weights(stage.layout, one.bucket)) return false;
+        if (one.bucket && !carries_weights(stage.layout, one.bucket)) return false;
       }
       program.instructions.erase(program.instructions.begin() + index);
       if constexpr (requires { one.transfer; } && !std::is_same_v<Kind, Wait>) erase_wait(program, one.transfer);
@@ -165,6 +165,36 @@ TEST_CASE("damage to the transfers within a phase is caught") {
          change(is_sum_along<Axis::tensor>, [](Collective& sum) { sum.axes = sum.axes - Axes{Axis::tensor}; }));
   expect(Rule::sums,
          change(is_sum_along<Axis::context>, [](Collective& sum) { sum.axes = sum.axes - Axes{Axis::context}; }));
+}
+
+TEST_CASE("damage to what is offloaded, or to Muon's matrices, is caught") {
+  const auto expect = [](const std::set<Rule>& rules, const Mutation& mutate) {
+    expect_caught(rules, mutate, &StagePlan::train, Over::all_axes_and_savings);
+  };
+  const auto change_each = []<class Kind>(bool (*damage)(Kind&)) {
+    return [=](StagePlan&, Program& program, int index) {
+      auto* found = std::get_if<Kind>(&program.instructions[index]);
+      return found != nullptr && damage(*found);
+    };
+  };
+  expect({Rule::buffers, Rule::weights, Rule::gradients}, drop(is<Copy>));
+  expect({Rule::buffers}, [](StagePlan&, Program& program, int index) {
+    const auto* copy = std::get_if<Copy>(&program.instructions[index]);
+    if (copy == nullptr || !copy->transfer) return false;
+    erase_wait(program, copy->transfer);
+    return true;
+  });
+  // Later micro-batches' gradients must not take the place of earlier ones.
+  expect({Rule::gradients}, change_each(+[](Copy& copy) { return copy.transfer && std::exchange(copy.adds, false); }));
+  expect({Rule::gradients}, drop(is<Momentum>));
+  expect({Rule::gradients}, change_each(+[](Orthogonalise& batch) {
+           batch.matrices.pop_back();
+           return true;
+         }));
+  expect({Rule::gradients}, change_each(+[](Orthogonalise& batch) {
+           batch.matrices.push_back(batch.matrices.front());
+           return true;
+         }));
 }
 
 TEST_CASE("windows that do not tile their tensor, or that are taken for copies, are caught") {

@@ -5,6 +5,7 @@ namespace zt::ZT_SIMD {
 
 template <>
 void run(Workers& workers, const ActivationArgs& args) {
+  clear_maximum(args.maximum);
   for_rows(workers, args.in, [&](Index row, Range columns) {
     const Activation kind = args.activation;
     const Row in = row_of(args.in, row);
@@ -14,11 +15,13 @@ void run(Workers& workers, const ActivationArgs& args) {
       const Vec value = activated(kind, in[at]).value;
       out.set(at, factor ? value * factor[at] : value);
     });
+    raise_maximum(args.maximum, out, columns);
   });
 }
 
 template <>
 void run(Workers& workers, const ActivationBackwardArgs& args) {
+  clear_maximum(args.maximum);
   for_rows(workers, args.in, [&](Index row, Range columns) {
     const Activation kind = args.activation;
     const Row in = row_of(args.in, row);
@@ -32,6 +35,8 @@ void run(Workers& workers, const ActivationBackwardArgs& args) {
       in_gradient.set(at, (factor ? gradient * factor[at] : gradient) * result.slope);
       if (factor_gradient) factor_gradient.set(at, gradient * result.value);
     });
+    raise_maximum(args.maximum, in_gradient, columns);
+    if (factor_gradient) raise_maximum(args.maximum, factor_gradient, columns);
   });
 }
 

@@ -55,6 +55,7 @@ void norm_run(const NormArgs& args, Index row, Index first) {
     const Vec weighted = (in[at] - statistics.mean) * statistics.scale * weight[at];
     out.set(at, bias ? weighted + bias[at] : weighted);
   });
+  raise_maximum(args.maximum, out, {0, width});
 }
 
 /// Adds the run's share of the parameters' gradients to the two sums, which are padded to whole vectors.
@@ -87,12 +88,14 @@ void norm_backward_run(const NormBackwardArgs& args, Index row, Index first, flo
     const Vec gradient = hn::NegMulAdd(in[at] - statistics.mean, slope, direct) * statistics.scale;
     in_gradient.set(at, residual_gradient ? gradient + residual_gradient[at] : gradient);
   });
+  raise_maximum(args.maximum, in_gradient, {0, width});
 }
 
 }  // namespace
 
 template <>
 void run(Workers& workers, const NormArgs& args) {
+  clear_maximum(args.maximum);
   workers.split(args.in.rows, args.in.columns, [&](Range rows, int /*part*/) {
     for (Index row = rows.begin; row < rows.end; ++row) {
       for (Index first = 0; first < args.in.columns; first += args.weight.columns) norm_run(args, row, first);
@@ -102,6 +105,7 @@ void run(Workers& workers, const NormArgs& args) {
 
 template <>
 void run(Workers& workers, const NormBackwardArgs& args) {
+  clear_maximum(args.maximum);
   const Index padded = round_up(args.weight.columns, lanes);
   const int parts = workers.split(args.in.rows, args.in.columns, [&](Range rows, int part) {
     float* sums = zeroed_scratch(workers, part, 2 * padded);

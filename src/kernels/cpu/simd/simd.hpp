@@ -121,6 +121,13 @@ inline void copy_row(Row from, Row into, Range columns) {
   }
 }
 
+/// Raises *maximum, if there is one, to the largest magnitude in a row that is still in the cache. Threads may share
+/// it.
+void raise_maximum(float* maximum, Row row, Range columns);
+inline void clear_maximum(float* maximum) {
+  if (maximum != nullptr) *maximum = 0;
+}
+
 /// Calls work(row, columns) until a matrix's shape is covered. Threads share the rows, or the columns of a few rows.
 template <class Work>
 void for_rows(Workers& workers, const Matrix& shape, const Work& work) {
@@ -160,12 +167,17 @@ HWY_INLINE Vec exponential(Vec x) {
   return hn::IfThenZeroElse(x < all(-87), series * power);
 }
 
-/// Which lanes dropout drops: dropout_bits, on the low and the high halves of the line keys.
-HWY_INLINE Mask dropped(Words key_low, Words key_high, Words column, std::uint32_t threshold) {
+/// dropout_bits, on the low and the high halves of the line keys.
+HWY_INLINE Words random_bits(Words key_low, Words key_high, Words column) {
   Words bits = key_low + (column * all_words(0x9e3779b9U));
   bits = ((bits ^ hn::ShiftRight<16>(bits)) * all_words(0x85ebca6bU)) ^ key_high;
   bits = (bits ^ hn::ShiftRight<13>(bits)) * all_words(0xc2b2ae35U);
-  return hn::RebindMask(floats, (bits ^ hn::ShiftRight<16>(bits)) < all_words(threshold));
+  return bits ^ hn::ShiftRight<16>(bits);
+}
+
+/// Which lanes dropout drops.
+HWY_INLINE Mask dropped(Words key_low, Words key_high, Words column, std::uint32_t threshold) {
+  return hn::RebindMask(floats, random_bits(key_low, key_high, column) < all_words(threshold));
 }
 
 }  // namespace zt::ZT_SIMD
