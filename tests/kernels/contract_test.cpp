@@ -148,7 +148,11 @@ TEST_CASE("conversions agree with the scalar ones on every 16-bit value and on t
       CHECK(std::ranges::equal(wide, halves, same, {}, widen));
       std::vector<std::uint16_t> rounded(points.size());
       machine.kernels->run(CombineArgs{as_row({rounded.data(), dtype, std::ssize(rounded)}), as_row(elements(points))});
-      CHECK(std::ranges::equal(rounded, points, same, widen, [&](float x) { return widen(narrow(x)); }));
+      // The processor's own conversion takes fp32's subnormal numbers for zeros.
+      const bool flushes = dtype == DType::bf16 && machine.name.starts_with("AVX-512 BF16,");
+      CHECK(std::ranges::equal(rounded, points, same, widen, [&](float x) {
+        return flushes && std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.0F, x) : widen(narrow(x));
+      }));
     }
   }
 }
