@@ -24,6 +24,7 @@ models_sources = files(
   'settings.cpp',
   'shrink.cpp',
   'smollm3.cpp',
+  'tuning.cpp',
 )
 
 models_uses = [graph_dep, config_dep]

@@ -1,15 +1,13 @@
 #include "models/models.hpp"
 
 #include <fmt/ranges.h>
-#include <fnmatch.h>
 
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
-#include <set>
 
-#include "graph/lora.hpp"
 #include "models/families.hpp"
+#include "models/tuning.hpp"
 #include "support/text.hpp"
 
 namespace zt {
@@ -126,63 +124,20 @@ std::string complete_config(Settings& settings, const Family& family) {
   return settings.json();
 }
 
-/// As in PEFT, a target is a module's path or the end of one.
-bool is_target(const std::string& module, const std::string& target) {
-  if (target == "all-linear") return module != "lm_head";
-  if (module.ends_with(".experts.gate_up_proj") && (target == "gate_proj" || target == "up_proj")) return true;
-  return module == target || module.ends_with("." + target);
-}
-
-void apply_lora(const Config& config, const Family& family, const LoraConfig& lora, Model& model, Problems& problems) {
-  std::vector<std::string> targets = lora.targets;
-  if (!family.lora_target.empty() && targets == LoraConfig().targets && !config.is_set("lora.targets"))
-    targets = {std::string(family.lora_target)};
-  const std::vector<std::string> modules = linear_modules(model);
-  std::set<std::string> names;
-  for (const std::string& module : modules) names.insert(module.substr(module.rfind('.') + 1));
-  std::set<std::string> chosen;
-  for (const std::string& target : targets) {
-    const auto matches = [&](const std::string& module) { return is_target(module, target); };
-    std::ranges::copy_if(modules, std::inserter(chosen, chosen.end()), matches);
-    if (std::ranges::any_of(modules, matches)) continue;
-    problems.add(config.origin("lora.targets"),
-                 fmt::format("lora.targets: \"{}\" is no linear layer with a weight of its own; this model has {}",
-                             target, fmt::join(names, ", ")));
+void apply_implied(const Implied& implied, Settings& settings) {
+  for (const auto& [key, id] : implied.token_ids) {
+    if (!settings.is_inline(key)) settings.record(key, std::to_string(id));
   }
-  if (targets.empty()) {
-    problems.add(config.origin("lora.targets"),
-                 fmt::format("lora.targets is empty; name some of {}", fmt::join(names, ", ")));
-  }
-  add_adapters(model, chosen, lora.rank, static_cast<float>(lora.alpha / lora.rank));
-}
-
-std::string describe_unmatched(const std::string& pattern, const Model& model) {
-  std::vector<std::string> names;
-  for (const Parameter& parameter : model.parameters) names.push_back(parameter.parts.front().name);
-  std::string hint = fmt::format("names look like {} and {}", names.front(), names.at(2));
-  if (std::ranges::any_of(names, [&](const std::string& name) { return name.find(pattern) != std::string::npos; })) {
-    hint = fmt::format("a glob must match a whole name, as \"*{}*\" would", pattern);
-  } else if (pattern.find("lm_head") != std::string::npos && std::ranges::count(names, "lm_head.weight") == 0) {
-    hint = fmt::format("the head is tied to {}, so freeze that", names.front());
-  } else if (const std::optional<std::string> meant = closest(pattern, names)) {
-    hint = fmt::format("did you mean {}?", *meant);
-  }
-  return fmt::format("model.freeze: \"{}\" matches no parameter; {}", pattern, hint);
-}
-
-void apply_freeze(const Config& config, Model& model, Problems& problems) {
-  const std::string& origin = config.origin("model.freeze");
-  for (const std::string& pattern : config.model.freeze) {
-    bool matched = false;
-    for (Parameter& parameter : model.parameters) {
-      if (::fnmatch(pattern.c_str(), parameter.parts.front().name.c_str(), 0) != 0) continue;
-      parameter.trainable = false;
-      matched = true;
-    }
-    if (!matched) problems.add(origin, describe_unmatched(pattern, model));
-  }
-  if (!config.model.freeze.empty() && std::ranges::none_of(model.parameters, &Parameter::trainable)) {
-    problems.add(origin, "model.freeze leaves no parameter to train; remove or narrow one of its globs");
+  if (implied.untied && !settings.is_inline("tie_word_embeddings")) settings.record("tie_word_embeddings", "false");
+  if (implied.least_vocab_size > 0 && settings.has("vocab_size") &&
+      settings.size("vocab_size", 1) < implied.least_vocab_size)
+    settings.record("vocab_size", std::to_string(implied.least_vocab_size));
+  // Gemma 4's embeddings for each layer grow along.
+  const char* const per_layer = "vocab_size_per_layer_input";
+  const bool grows = implied.least_vocab_size > 0 || settings.is_inline("vocab_size");
+  if (grows && settings.has("vocab_size") && settings.has(per_layer) && !settings.is_inline(per_layer) &&
+      settings.size(per_layer, 0, 0) < settings.size("vocab_size", 1)) {
+    settings.record(per_layer, settings.value_of("vocab_size"));
   }
 }
 
@@ -206,7 +161,7 @@ bool family_has(std::string_view config_json, bool Family::* trait) {
 }  // namespace
 
 std::optional<Model> build_model(const Config& config, const std::filesystem::path& folder, Problems& problems,
-                                 const TokenIds& token_ids) {
+                                 const Implied& implied) {
   std::optional<Settings> loaded;
   try {
     loaded.emplace(config, folder, problems);
@@ -222,13 +177,13 @@ std::optional<Model> build_model(const Config& config, const std::filesystem::pa
   if (family == nullptr) return std::nullopt;
   refuse_other_classes(settings, family->architecture);
   refuse_other_arithmetic(settings);
-  for (const auto& [key, id] : token_ids) {
-    if (!settings.is_inline(key)) settings.record(key, std::to_string(id));
-  }
+  apply_implied(implied, settings);
   std::optional<Model> model = family->build(settings);
   settings.report_unknown_keys(std::string(family->type));
   if (!model) return std::nullopt;
   model->type = family->type;
+  model->files.transposed = family->stores_transposed;
+  model->files.experts_transposed = family->stores_experts_transposed;
   model->config_json = complete_config(settings, *family);
   if (!folder.empty() && config.data.sequence_length > model->trained_length) {
     model->notices.push_back(
@@ -240,8 +195,7 @@ std::optional<Model> build_model(const Config& config, const std::filesystem::pa
   if (const char* notice = balance_notice(config, *model)) model->notices.emplace_back(notice);
   if (model->routed_layers > 0 && config.precision.products == Products::fp8)
     model->notices.emplace_back(R"(precision.products = "fp8" leaves the routed experts in bf16)");
-  if (config.lora) apply_lora(config, *family, *config.lora, *model, problems);
-  apply_freeze(config, *model, problems);
+  choose_what_trains(config, family->lora_target, *model, problems);
   if (!settings.sound()) return std::nullopt;
   return model;
 }

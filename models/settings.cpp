@@ -311,7 +311,7 @@ void Settings::complain(const std::vector<std::string>& keys, const std::string&
 
 void Settings::report_unknown_keys(const std::string& type) {
   std::vector<std::string> candidates = declared_;
-  candidates.insert(candidates.end(), {"from", "type", "freeze"});
+  candidates.insert(candidates.end(), {"from", "type", "freeze", "new_tokens"});
   for (const auto& [key, entry] : entries_) {
     if (entry->inline_key.empty() || std::ranges::count(declared_, key) > 0) continue;
     std::optional<std::string> meant = closest(key, candidates);
@@ -329,7 +329,7 @@ std::string Settings::json() const {
   Json outer = *outer_;
   for (const char* key : {"tie_word_embeddings", "dtype", "torch_dtype"}) outer[key] = whole.value(key, Json());
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", "vocab_size"}) {
-    if (is_inline(key) && outer.contains(key)) outer[key] = whole[key];
+    if ((is_inline(key) || key == std::string_view("vocab_size")) && outer.contains(key)) outer[key] = whole[key];
   }
   for (const char* key : keys_of_the_folder) outer.erase(key);
   outer["text_config"] = whole;

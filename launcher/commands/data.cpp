@@ -36,14 +36,14 @@ Job job_with_rows(const Arguments& arguments) {
   const ConfigRequest request{*arguments.text("--config"), arguments.all("--set"), arguments.all("--unset"), nodes};
   const int world_size = arguments.has("--nproc-per-node") ? nodes * per_node : fitting_world_size(request);
   Job job = prepare_job({.config = request, .world_size = world_size});
-  job.data = open_data(job.config, {job.model_folder, job.model.vocab_size, job.model.eos_ids, DataMode::read});
+  job.data = open_data(job.config, job.data_context(DataMode::read));
   return job;
 }
 
 /// Token files may come without the tokenizer that made them, or with one that cannot be read.
 std::optional<Tokenizer> tokenizer_to_show(const Job& job) {
   try {
-    Tokenizer tokenizer = open_tokenizer(job.config.data, job.model_folder);
+    Tokenizer tokenizer = open_tokenizer(job.config.data, job.source.tokenizer);
     if (!tokenizer.is_bytes() || job.data.has_text || job.model.vocab_size == byte_values) return tokenizer;
     log_notice("tokens are shown as ids; for text, set data.tokenizer to the one that made them");
   } catch (const InputError& error) {
@@ -57,7 +57,8 @@ int run_data(const Arguments& arguments) {
   for (const std::string& notice : job.data.notices) log_notice(notice);
   const bool validation = arguments.has("--validation");
   if (validation && !job.data.validation) {
-    throw InputError("--validation: {} has no data.validation; add it, or leave the flag out", job.config.file);
+    throw InputError("--validation: {} has no data.validation or data.validation_split; add one, or leave the flag out",
+                     job.config.file);
   }
   const Dataset& dataset = validation ? *job.data.validation : *job.data.train;
   const std::int64_t size = job.config.batch.global_size;

@@ -6,10 +6,12 @@
 #include <cmath>
 
 #include "checkpoint/checkpoint.hpp"
+#include "config/lr_schedule.hpp"
 #include "engine/cuda/cuda_device.hpp"
 #include "engine/disk_space.hpp"
 #include "engine/job.hpp"
 #include "engine/run_start.hpp"
+#include "engine/verdict.hpp"
 #include "report/dry_run/report.hpp"
 #include "report/dry_run/trace.hpp"
 #include "support/files.hpp"
@@ -17,6 +19,7 @@
 #include "support/machine.hpp"
 #include "support/printable.hpp"
 #include "support/text.hpp"
+#include "support/wording.hpp"
 
 namespace zt {
 namespace {
@@ -103,8 +106,10 @@ void add_disk_notice(const Job& job, bool fresh, DryRunFacts& facts) {
   if (const auto shortage = disk_shortage(job, fresh)) facts.notices.push_back(shortage->text);
 }
 
-/// What the real run would make of the checkpoints in output_dir, judging by the newest one's manifest.
-std::optional<std::string> resume_notice(const Job& job, const std::vector<std::string>& allowed_changes) {
+/// What the real run would make of the checkpoints in output_dir, judging by the newest one's manifest. If it would
+/// resume, that one becomes `start`.
+std::optional<std::string> resume_notice(const Job& job, const std::vector<std::string>& allowed_changes,
+                                         std::optional<Checkpoint>& start) {
   const fs::path& folder = job.config.run.output_dir;
   const std::vector<std::int64_t> steps = checkpoint_steps(folder);
   if (steps.empty()) return std::nullopt;
@@ -115,7 +120,10 @@ std::optional<std::string> resume_notice(const Job& job, const std::vector<std::
     for (const Change& change : resume_conflicts(saved, job.config, allowed_changes)) {
       differences.push_back(fmt::format("{} is {} there and {} here", change.key, change.saved, change.now));
     }
-    if (differences.empty()) check_schedule(job, newest, "zerotrain --config " + shell_word(job.config.file));
+    if (differences.empty()) {
+      check_schedule(job, newest, "zerotrain --config " + shell_word(job.config.file));
+      start = newest;
+    }
   } catch (const InputError& error) {
     return fmt::format("a real run would not resume from the newest checkpoint: {}", error.what());
   }
@@ -126,7 +134,9 @@ std::optional<std::string> resume_notice(const Job& job, const std::vector<std::
         fmt::join(differences, ", "));
   }
   return fmt::format("output_dir holds this run at step {}, {}; --fresh starts anew", steps.back(),
-                     steps.back() < job.last_step ? "and it would resume from there" : "so no step is left to do");
+                     steps.back() < job.last_step && !is_out_of_patience(job.config, start->state())
+                         ? "and it would resume from there"
+                         : "so no step is left to do");
 }
 
 /// What checkpoint.from names. Its shards are read only if the manifest that comes first is of no use.
@@ -137,6 +147,29 @@ Checkpoint starting_checkpoint(const fs::path& named) {
   } catch (const InputError&) {
     return open_checkpoint(named);
   }
+}
+
+void add_start(const Job& job, const DryRunOptions& options, DryRunFacts& facts) {
+  std::optional<Checkpoint> start;
+  const auto notice = options.fresh ? std::nullopt : resume_notice(job, options.allowed_changes, start);
+  if (notice) {
+    facts.notices.push_back(*notice);
+  } else if (!job.config.checkpoint.from.empty()) {
+    start = starting_checkpoint(job.config.checkpoint.from);
+    check_start(job, *start, false);
+    facts.notices.push_back(fmt::format("the run would go on from step {} of checkpoint.from", start->state().step));
+  }
+  const ModelSource& source = job.source;
+  if (!source.folder.empty()) facts.weights_from = short_path(source.base_name).string();
+  if (!source.adapter.empty()) facts.weights_from += " with the adapter " + short_path(job.config.model.from).string();
+  if (start) {
+    facts.weights_from = "the checkpoint " + short_path(start->folder()).string();
+    facts.first_step = std::min(start->state().step + 1, job.last_step);
+  }
+  const Rates rates = decide_rates(job, start ? &*start : nullptr, notice.has_value());
+  facts.notices.insert(facts.notices.end(), rates.notices.begin(), rates.notices.end());
+  facts.first_lr = learning_rate(job.config, facts.first_step, rates.schedule_steps);
+  facts.last_lr = learning_rate(job.config, job.last_step, rates.schedule_steps);
 }
 
 DryRunFacts facts_of(const Job& job) {
@@ -194,13 +227,7 @@ std::int64_t parse_device_memory(std::string_view text) {
 
 int dry_run(const Job& job, const DryRunOptions& options) {
   DryRunFacts facts = facts_of(job);
-  if (const auto notice = options.fresh ? std::nullopt : resume_notice(job, options.allowed_changes)) {
-    facts.notices.push_back(*notice);
-  } else if (!job.config.checkpoint.from.empty()) {
-    const Checkpoint start = starting_checkpoint(job.config.checkpoint.from);
-    check_start(job, start, false);
-    facts.notices.push_back(fmt::format("the run would go on from step {} of checkpoint.from", start.state().step));
-  }
+  add_start(job, options, facts);
   if (!options.device_memory.empty()) facts.device_bytes = parse_device_memory(options.device_memory);
   if (!options.trace.empty()) {
     check_trace_file(options.trace, job.config.run.output_dir);

@@ -69,7 +69,8 @@ Command generate_command() {
       .examples =
           "zerotrain generate runs/demo/final --prompt 'What is ZeRO?'\n"
           "zerotrain generate distilbert/distilgpt2 --prompt 'The tide' --temperature 0.8 --seed 1",
-      .flags = {{"model", Kind::path, "DIR", "A Hugging Face folder, a hub id, or a finished run's output_dir", true},
+      .flags = {{"model", Kind::path, "DIR",
+                 "A Hugging Face folder, a hub id, an adapter, a checkpoint or a run's output_dir", true},
                 {"--prompt", Kind::text, "TEXT", "A user's turn if there is a chat template, or text to continue",
                  true},
                 {"--system", Kind::text, "TEXT", "A system turn before the prompt"},

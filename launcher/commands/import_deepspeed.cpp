@@ -13,11 +13,15 @@ int run_import(const Arguments& arguments) {
   const std::string file = arguments.text("file").value_or("");
   const DeepSpeedImport imported = import_deepspeed(read_text(file, largest_file_bytes), file);
   print_report(imported.toml);
-  if (const std::size_t count = imported.not_carried.size(); count > 0) {
-    log_info(fmt::format("{} not carried over:", count == 1 ? "1 key was" : fmt::format("{} keys were", count)));
-  }
-  for (const std::string& line : imported.not_carried) log_info(line);
+  const auto list = [](const std::vector<std::string>& lines, std::string_view effect) {
+    if (lines.empty()) return;
+    log_info(fmt::format("{} not carried over, {}:",
+                         lines.size() == 1 ? "1 key was" : fmt::format("{} keys were", lines.size()), effect));
+    for (const std::string& line : lines) log_info(line);
+  };
+  list(imported.not_carried.of_the_result, "which may change the result");
   for (const std::string& notice : imported.notices) log_notice(notice);
+  list(imported.not_carried.harmless, "with no effect on the result");
   return exit_finished;
 }
 

@@ -1,17 +1,18 @@
 #include <algorithm>
+#include <cmath>
 #include <map>
 
-#include "checkpoint/hub/hub.hpp"
+#include "config/commented_toml.hpp"
 #include "config/field.hpp"
 #include "config/starter.hpp"
 #include "data/files/inputs.hpp"
 #include "data/tokenizer.hpp"
 #include "engine/cuda/cuda_device.hpp"
 #include "engine/job.hpp"
+#include "engine/starting_model.hpp"
 #include "launcher/command.hpp"
 #include "launcher/commands/dry_run.hpp"
 #include "launcher/sample_text.hpp"
-#include "models/models.hpp"
 #include "report/dry_run/report.hpp"
 #include "support/folders.hpp"
 #include "support/log.hpp"
@@ -76,6 +77,8 @@ void name_model(Starter& starter, const Arguments& arguments, const fs::path& fi
   if (model && arguments.has("--preset")) {
     throw InputError("--preset: it is the size of a random start, and --model has its own; give one of them");
   }
+  starter.asks_for_lora = arguments.has("--lora");
+  if (!model && starter.asks_for_lora) throw InputError("--lora: it adapts a trained model; add --model");
   const std::string tokenizer = arguments.text("--tokenizer").value_or("");
   const bool has_tokenizer_file = !tokenizer.empty() && lower_case(tokenizer) != "bytes";
   starter.tokenizer = has_tokenizer_file ? seen_from(file, tokenizer) : lower_case(tokenizer);
@@ -143,13 +146,16 @@ class Sizer {
   void size(std::optional<std::int64_t> sequence_length, std::optional<std::int64_t> steps) {
     constexpr std::int64_t shortest_row = 64;
     open_model(load_draft());
-    starter_.columns = guess_columns(load_draft(), context_.model_folder);
+    const DataGuess guess = guess_data(load_draft(), context_.model_folder);
+    starter_.columns = guess.columns;
+    starter_.pairs = guess.pairs;
     starter_.sequence_length = sequence_length ? *sequence_length : choose_length();
+    if (!starter_.model.empty() && starter_.validation.empty()) hold_out();
     const Starter roomy = starter_;
     FitSearch search;
     for (std::int64_t length = roomy.sequence_length;; length /= 2) {
       for (const bool lora : {false, true}) {
-        if (lora && roomy.model.empty()) continue;
+        if (lora ? roomy.model.empty() : roomy.asks_for_lora) continue;
         starter_ = roomy;
         starter_.sequence_length = length;
         starter_.lora = lora;
@@ -197,15 +203,31 @@ class Sizer {
     return config;
   }
 
-  void open_model(const Config& config) {
-    if (!config.model.from.empty()) context_.model_folder = locate_model(config.model.from, Fetch::small_files);
+  void open_model(Config config) {
     Problems problems;
-    const std::optional<Model> model = build_model(config, context_.model_folder, problems);
+    const std::optional<StartingModel> start = describe_start(config, Fetch::small_files, problems);
     problems.raise_if_any();
-    context_.vocab_size = model->vocab_size;
-    context_.eos_ids = model->eos_ids;
-    starter_.parameters = count_parameters(model->parameters).all;
-    longest_sequence_ = model->trained_length;
+    const Model& model = start->model;
+    context_ = {start->source.tokenizer, model.vocab_size, model.eos_ids, DataMode::inspect};
+    starter_.parameters = count_parameters(model.parameters).all;
+    longest_sequence_ = model.trained_length;
+  }
+
+  /// A twentieth, or less where that would make validations slow, or more where it happens to be nothing.
+  void hold_out() {
+    const double most_tokens = starter_.cuda ? 1e6 : 2e4;
+    const auto tokens = static_cast<double>(open_data(load_draft(), context_).train->tokens());
+    const double least = std::min(0.05, std::pow(10, std::ceil(std::log10(most_tokens / tokens))));
+    for (const double share : {least, 0.1, 0.2}) {
+      starter_.validation_split = tidy_number(share);
+      try {
+        open_data(load_draft(), context_);
+        return;
+      } catch (const InputError&) {
+        starter_.validation_split = 0;
+      }
+    }
+    log_notice("the data is too small to hold some out; --validation gives files for a validation loss");
   }
 
   [[nodiscard]] std::int64_t choose_length() const {
@@ -308,10 +330,12 @@ Command init_command() {
               "zerotrain init --model ./my-model --data chats.jsonl\n"
               "zerotrain init --preset small --data 'corpus/*.txt'",
           .flags = {{"--model", Kind::path, "DIR", "A Hugging Face folder or hub id to fine-tune"},
+                    {"--lora", Kind::toggle, "", "Train a LoRA adapter on it, and not all of its weights"},
                     {"--preset", Kind::text, "SIZE", "Or the size of a Llama with a random start; by default the first",
                      false, false, preset_names()},
                     {"--data", Kind::path, "FILE", "Files or globs to train on; by default a sample text", false, true},
-                    {"--validation", Kind::path, "FILE", "Files or globs for the validation loss", false, true},
+                    {"--validation", Kind::path, "FILE",
+                     "Files or globs for the validation loss; a fine-tune otherwise holds some out", false, true},
                     {"--tokenizer", Kind::path, "PATH", "A folder, a tokenizer.json or bytes; by default the model's"},
                     {"--sequence-length", Kind::integer, "N", "Tokens in a row"},
                     {"--steps", Kind::integer, "N", "Optimizer steps; on a CPU, a few minutes' worth by default"},

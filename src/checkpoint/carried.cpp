@@ -1,5 +1,6 @@
 #include "checkpoint/carried.hpp"
 
+#include "checkpoint/safetensors.hpp"
 #include "support/folders.hpp"
 
 namespace zt {
@@ -17,13 +18,15 @@ void link_or_copy(const fs::path& from, const fs::path& to) {
 
 }  // namespace
 
-Carried::Carried(const fs::path& run_dir) : copy_(run_dir / ".zerotrain" / fmt::format("carried{}", partial_suffix)) {}
+Carried::Carried(std::string_view name, const fs::path& run_dir)
+    : copy_(run_dir / ".zerotrain" / fmt::format("{}{}", name, partial_suffix)) {}
 
-std::unique_ptr<Carried> Carried::from(const ModelFolder& model, const fs::path& run_dir) {
-  auto carried = std::make_unique<Carried>(run_dir);
-  if (!model.write_carried(carried->copy_.path())) return nullptr;
+std::unique_ptr<Carried> Carried::written(std::string_view name, const fs::path& run_dir,
+                                          const std::function<bool(const fs::path&)>& write) {
+  auto carried = std::make_unique<Carried>(name, run_dir);
+  if (!write(carried->copy_.path())) return nullptr;
   const File file(carried->copy_.path(), File::Mode::read);
-  ShardFile& entry = carried->entry_ = {file.size(), {}, std::string(carried_file_name)};
+  ShardFile& entry = carried->entry_ = {file.size(), {}, std::string(name)};
   std::vector<std::byte> block;
   for (std::int64_t start = 0; start < entry.bytes; start += checksum_block_bytes) {
     block.resize(std::min(checksum_block_bytes, entry.bytes - start));
@@ -33,10 +36,10 @@ std::unique_ptr<Carried> Carried::from(const ModelFolder& model, const fs::path&
   return carried;
 }
 
-std::unique_ptr<Carried> Carried::from(const Checkpoint& checkpoint, const fs::path& run_dir) {
-  const ShardFile* const entry = checkpoint.shard(carried_file_name);
+std::unique_ptr<Carried> Carried::from(std::string_view name, const fs::path& run_dir, const Checkpoint& checkpoint) {
+  const ShardFile* const entry = checkpoint.shard(name);
   if (entry == nullptr) return nullptr;
-  auto carried = std::make_unique<Carried>(run_dir);
+  auto carried = std::make_unique<Carried>(name, run_dir);
   carried->entry_ = *entry;
   link_or_copy(checkpoint.folder() / entry->file, carried->copy_.path());
   return carried;

@@ -1,24 +1,26 @@
 #pragma once
 
-// Tensors that are no part of the trained model, such as a vision tower's, and go from its files to its exports as
-// they are.
+// Files that go into each checkpoint as they are: the tensors that are no part of the trained model, such as a vision
+// tower's, and DPO's scores.
 
+#include <functional>
 #include <memory>
 
 #include "checkpoint/checkpoint.hpp"
-#include "checkpoint/model_folder.hpp"
 #include "support/unfinished.hpp"
 
 namespace zt {
 
-/// A job's own copy of them, which lasts as long as the job, so that no save needs the files that they came from.
+/// A job's own copy of one, which lasts as long as the job, so that no save needs the files that it came from.
 class Carried {
  public:
-  /// Each gives null if its source has no such tensors.
-  static std::unique_ptr<Carried> from(const ModelFolder& model, const fs::path& run_dir);
-  static std::unique_ptr<Carried> from(const Checkpoint& checkpoint, const fs::path& run_dir);
+  /// Null if `write` says that it had nothing to write.
+  static std::unique_ptr<Carried> written(std::string_view name, const fs::path& run_dir,
+                                          const std::function<bool(const fs::path&)>& write);
+  /// Null if the checkpoint has no such file.
+  static std::unique_ptr<Carried> from(std::string_view name, const fs::path& run_dir, const Checkpoint& checkpoint);
 
-  explicit Carried(const fs::path& run_dir);
+  Carried(std::string_view name, const fs::path& run_dir);
 
   [[nodiscard]] const ShardFile& entry() const { return entry_; }
   void put_into(const fs::path& checkpoint_folder) const;

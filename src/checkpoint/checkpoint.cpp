@@ -156,6 +156,10 @@ bool Checkpoint::holds(const std::string& name, StateKind kind) const {
   return tensor != nullptr && !tensor->of(kind).empty();
 }
 
+Shape Checkpoint::shape_of(const std::string& name) const {
+  return find(name) == nullptr ? Shape{} : find(name)->shape;
+}
+
 void Checkpoint::read(const std::string& name, StateKind kind, Range elements, Elements into) const {
   expect(holds(name, kind), "only what a checkpoint holds is read from it");
   const SavedTensor& tensor = *find(name);

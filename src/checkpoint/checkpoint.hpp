@@ -35,6 +35,7 @@ class Checkpoint final : public TensorSource {
   explicit Checkpoint(const fs::path& folder);
 
   [[nodiscard]] const fs::path& folder() const { return folder_; }
+  [[nodiscard]] fs::path run_dir() const { return fs::canonical(folder_ / "..").parent_path(); }
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
   [[nodiscard]] const RunState& state() const { return manifest_.state; }
   [[nodiscard]] const RunDescription& run() const { return manifest_.run; }
@@ -48,6 +49,7 @@ class Checkpoint final : public TensorSource {
   void check(const Parameters& parameters, Problems& problems) const;
 
   [[nodiscard]] bool holds(const std::string& name, StateKind kind) const override;
+  [[nodiscard]] Shape shape_of(const std::string& name) const override;
   void read(const std::string& name, StateKind kind, Range elements, Elements into) const override;
 
  private:

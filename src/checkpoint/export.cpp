@@ -9,6 +9,8 @@
 #include <cerrno>
 #include <cstdio>
 
+#include "checkpoint/adapter.hpp"
+#include "checkpoint/adapter_layout.hpp"
 #include "checkpoint/export_record.hpp"
 #include "checkpoint/finite.hpp"
 #include "checkpoint/low_rank.hpp"
@@ -30,6 +32,7 @@ struct Item {
   DType dtype = DType::f32;
   Range elements;                 ///< Of the saved one.
   bool is_second_factor = false;  ///< Of experts, whose elements PEFT has in another order.
+  bool merges = true;             ///< Whether its factors, if it has any, are added to it.
 };
 
 Item item_of(const SavedTensor& tensor, std::string name, DType dtype, const std::vector<std::int64_t>& shape,
@@ -52,11 +55,18 @@ struct Exporter {
       const std::vector<float> values = as_second_factor(checkpoint, tensor);
       return file.write(std::as_bytes(std::span(values)));
     }
-    const std::int64_t size = count_elements(tensor.shape).value_or(0) /
-                              (tensor.shape.size() == 3 && checkpoint.run().lora ? tensor.shape[0] : 1);
+    const std::optional<LoraConfig>& lora = checkpoint.run().lora;
+    const Factors factors(tensor.name, tensor.shape, lora ? lora->rank : 0, options.transposed,
+                          options.experts_transposed);
+    if (!lora || !item.merges || !factors.any_in(checkpoint)) return append_range(file, item, item.elements, 0, {});
+    if (!factors.fit(checkpoint)) {
+      throw InputError("{}: the LoRA factors of {} do not fit it; use another checkpoint", checkpoint.folder().string(),
+                       tensor.name);
+    }
+    const std::int64_t size = tensor.shape[tensor.shape.size() - 2] * tensor.shape.back();
     for (std::int64_t expert = item.elements.begin / size; expert * size < item.elements.end; ++expert) {
       append_range(file, item, overlap(item.elements, Range{0, size}.shifted(expert * size)), expert * size,
-                   low_rank_update(checkpoint, tensor, expert, options));
+                   factors.read(checkpoint, expert, *lora));
     }
   }
 
@@ -137,11 +147,7 @@ struct Exporter {
   }
 
   void write_model(const fs::path& folder) const {
-    const fs::path run_dir = fs::canonical(checkpoint.folder() / "..").parent_path();
-    for (const auto& [name, content] : model_files(run_dir, checkpoint.run(), options.dtype)) {
-      make_folders((folder / name).parent_path());
-      write_durably(folder / name, content);
-    }
+    write_files(folder, model_files(checkpoint.run_dir(), checkpoint.run(), options.dtype));
     std::vector<std::vector<Item>> groups(1);
     std::int64_t group_bytes = 0;
     for (const Item& item : model_items()) {
@@ -163,42 +169,27 @@ struct Exporter {
     if (groups.size() > 1) write_durably(folder / "model.safetensors.index.json", safetensors_index(files));
   }
 
-  /// PEFT wraps the experts' module once for each of its weights that has factors, the first innermost.
-  [[nodiscard]] Item experts_factor(const SavedTensor& factor, bool swapped) const {
-    const std::string weight = factor.name.substr(0, factor.name.size() - down_suffix.size());
-    const std::string module = weight.substr(0, weight.rfind('.'));
-    const bool inner = !weight.ends_with("down_proj") &&
-                       checkpoint.find(fmt::format("{}.down_proj{}", module, down_suffix)) != nullptr;
-    const bool second = factor.name.ends_with(up_suffix) != swapped;
-    const std::int64_t ranks = factor.shape[0] * factor.shape[1];
-    Item item = item_of(
-        factor,
-        fmt::format("base_model.model.{}{}{}", module, inner ? ".base_layer" : "", second ? up_suffix : down_suffix),
-        DType::f32, second ? std::vector{factor.shape[2], ranks} : std::vector{ranks, factor.shape[2]});
-    item.is_second_factor = second;
-    return item;
-  }
-
-  /// The factors stay fp32, as PEFT keeps them. Up to version 0.18 it took every expert's matrix for [in, out], so
-  /// where they are not, that version gets a folder of its own.
+  /// Its tensors stay fp32, as PEFT keeps them. Where PEFT 0.18 needs another layout, that gets a folder of its own.
   void write_adapter(const fs::path& folder, const LoraConfig& lora, bool for_old_peft = false) const {
-    std::vector<Item> factors;
-    AdapterTargets targets;
-    for (const SavedTensor& tensor : checkpoint.manifest().tensors) {
-      if (!tensor.adapter) continue;
-      const bool of_experts = tensor.shape.size() == 3;
-      factors.push_back(of_experts ? experts_factor(tensor, for_old_peft)
-                                   : item_of(tensor, "base_model.model." + tensor.name, DType::f32, tensor.shape));
-      if (tensor.name.ends_with(down_suffix))
-        (of_experts ? targets.parameters : targets.modules)
-            .push_back(tensor.name.substr(0, tensor.name.size() - down_suffix.size()));
+    const AdapterLayout layout = lay_out_adapter(checkpoint, lora, options.transposed, for_old_peft);
+    std::vector<Item> items;
+    for (const AdapterTensor& tensor : layout.tensors) {
+      Item& item = items.emplace_back(item_of(*tensor.saved, tensor.name, DType::f32, tensor.shape));
+      item.is_second_factor = tensor.is_second_factor;
+      item.merges = false;
     }
     make_folders(folder);
-    std::ignore = write_tensors(folder / "adapter_model.safetensors", factors);
-    write_durably(folder / "adapter_config.json", adapter_config(checkpoint.run(), lora, targets, options.transposed));
-    if (!for_old_peft && !targets.parameters.empty() && !options.experts_transposed)
+    std::ignore = write_tensors(folder / adapter_weights_name, items);
+    write_durably(folder / adapter_config_name, layout.config);
+    write_files(folder, adapter_files(checkpoint.run_dir(), checkpoint.run()));
+    if (!for_old_peft && layout.has_experts && !options.experts_transposed)
       write_adapter(folder / "peft-0.18", lora, true);
     sync_folder(folder);
+  }
+
+  void write_model_with_adapter(const fs::path& folder) const {
+    write_model(folder);
+    if (const auto& lora = checkpoint.run().lora) write_adapter(folder / "adapter", *lora);
   }
 
   /// Fills a hidden folder and hands it to `publish`. Whatever has that hidden name afterwards is removed.
@@ -307,11 +298,7 @@ void export_model(const Checkpoint& checkpoint, const fs::path& to, const Export
   const Unfinished unlocks(lock.path());
   const fs::path partial = hidden.string() + ".model" + std::string(partial_suffix);
   const Exporter exporter{checkpoint, options};
-  const auto fill = [&] {
-    exporter.write_model(partial);
-    if (const auto& lora = checkpoint.run().lora) exporter.write_adapter(partial / "adapter", *lora);
-  };
-  exporter.stage(partial, fill, [&] { move_path(partial, target); });
+  exporter.stage(partial, [&] { exporter.write_model_with_adapter(partial); }, [&] { move_path(partial, target); });
 }
 
 void export_final(const fs::path& run_dir, std::int64_t step, const ExportOptions& options) {
@@ -324,6 +311,19 @@ void export_final(const fs::path& run_dir, std::int64_t step, const ExportOption
         [&] { replace_export(partial, run_dir / "adapter"); });
   }
   exporter.stage(partial, [&] { exporter.write_model(partial); }, [&] { replace_export(partial, run_dir / "final"); });
+}
+
+void export_best(const fs::path& run_dir, std::int64_t step, const ExportOptions& options) {
+  const fs::path partial = run_dir / fmt::format(".export{}", partial_suffix);
+  const Checkpoint checkpoint(checkpoint_folder(run_dir, step));
+  const Exporter exporter{checkpoint, options};
+  exporter.stage(
+      partial, [&] { exporter.write_model_with_adapter(partial); }, [&] { replace_export(partial, run_dir / "best"); });
+}
+
+bool best_is_of(const fs::path& run_dir, std::int64_t step) {
+  const std::optional<ExportRecord> record = read_export_record(run_dir / "best");
+  return record && record->step == step;
 }
 
 bool final_is_current(const fs::path& run_dir, std::int64_t step, DType dtype) {

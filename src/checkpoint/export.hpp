@@ -25,6 +25,10 @@ void export_model(const Checkpoint& checkpoint, const fs::path& to, const Export
 /// Writes or replaces a run's final/, and with LoRA its adapter/, from its checkpoint of `step`. For rank 0.
 void export_final(const fs::path& run_dir, std::int64_t step, const ExportOptions& options);
 
+/// Likewise its best/, which has any adapter inside.
+void export_best(const fs::path& run_dir, std::int64_t step, const ExportOptions& options);
+bool best_is_of(const fs::path& run_dir, std::int64_t step);
+
 /// Whether export_final has finished for this step and dtype.
 bool final_is_current(const fs::path& run_dir, std::int64_t step, DType dtype);
 

@@ -3,50 +3,50 @@
 #include <algorithm>
 
 namespace zt {
-namespace {
 
-/// One of a tensor's matrices, which are its last two dimensions.
-std::vector<float> read_matrix(const Checkpoint& checkpoint, const SavedTensor& tensor, std::int64_t index,
+std::vector<float> read_matrix(const TensorSource& source, const std::string& name, std::int64_t index,
                                bool transpose) {
-  const std::int64_t rows = tensor.shape[tensor.shape.size() - 2];
-  const std::int64_t columns = tensor.shape.back();
+  const Shape shape = source.shape_of(name);
+  const std::int64_t rows = shape[shape.size() - 2];
+  const std::int64_t columns = shape.back();
   std::vector<float> values(rows * columns);
-  checkpoint.read(tensor.name, weights_kind, Range{0, rows * columns}.shifted(index * rows * columns),
-                  {values.data(), DType::f32, rows * columns});
+  source.read(name, weights_kind, Range{0, rows * columns}.shifted(index * rows * columns),
+              {values.data(), DType::f32, rows * columns});
   if (!transpose) return values;
   std::vector<float> transposed(values.size());
   for (std::int64_t i = 0; i < rows * columns; ++i) transposed[(i % columns * rows) + (i / columns)] = values[i];
   return transposed;
 }
 
-}  // namespace
+Factors::Factors(const std::string& weight, const Shape& shape, std::int64_t rank, bool transposed,
+                 bool experts_transposed) {
+  const bool of_experts = !weight.ends_with(".weight");
+  const std::string module = of_experts ? weight : weight.substr(0, weight.rfind('.'));
+  down = module + std::string(down_suffix);
+  up = module + std::string(up_suffix);
+  is_transposed = of_experts ? experts_transposed : transposed && module != "lm_head";
+  if (shape.size() != (of_experts ? 3U : 2U)) return;
+  const std::int64_t in = shape[shape.size() - (is_transposed ? 2 : 1)];
+  const std::int64_t out = shape[shape.size() - (is_transposed ? 1 : 2)];
+  down_shape = of_experts ? Shape{shape[0], rank, in} : Shape{rank, in};
+  up_shape = of_experts ? Shape{shape[0], rank, out} : Shape{out, rank};
+}
 
-std::optional<LowRank> low_rank_update(const Checkpoint& checkpoint, const SavedTensor& weight, std::int64_t expert,
-                                       const ExportOptions& options) {
-  constexpr std::string_view ending = ".weight";
-  const std::optional<LoraConfig>& lora = checkpoint.run().lora;
-  const std::vector<std::int64_t>& shape = weight.shape;
-  const bool of_experts = !weight.name.ends_with(ending);
-  const std::string module = weight.name.substr(0, weight.name.size() - (of_experts ? 0 : ending.size()));
-  const SavedTensor* down = checkpoint.find(module + std::string(down_suffix));
-  const SavedTensor* up = checkpoint.find(module + std::string(up_suffix));
-  if (!lora || (down == nullptr && up == nullptr)) return std::nullopt;
-  const bool transposed = of_experts ? options.experts_transposed : options.transposed && module != "lm_head";
-  const std::int64_t rank = lora->rank;
-  const auto fit = [&] {
-    const std::int64_t in = shape[shape.size() - (transposed ? 2 : 1)];
-    const std::int64_t out = shape[shape.size() - (transposed ? 1 : 2)];
-    if (of_experts)
-      return down->shape == std::vector{shape[0], rank, in} && up->shape == std::vector{shape[0], rank, out};
-    return down->shape == std::vector{rank, in} && up->shape == std::vector{out, rank};
-  };
-  if (down == nullptr || up == nullptr || shape.size() != (of_experts ? 3U : 2U) || !fit()) {
-    throw InputError("{}: the LoRA factors of {} do not fit it; use another checkpoint", checkpoint.folder().string(),
-                     weight.name);
-  }
-  return LowRank{read_matrix(checkpoint, transposed ? *down : *up, expert, transposed || of_experts),
-                 read_matrix(checkpoint, transposed ? *up : *down, expert, transposed && !of_experts), rank,
-                 shape.back(), static_cast<float>(lora->alpha / lora->rank)};
+bool Factors::any_in(const TensorSource& source) const {
+  return source.holds(down, weights_kind) || source.holds(up, weights_kind);
+}
+
+bool Factors::fit(const TensorSource& source) const {
+  return !down_shape.empty() && source.shape_of(down) == down_shape && source.shape_of(up) == up_shape;
+}
+
+LowRank Factors::read(const TensorSource& source, std::int64_t expert, const LoraConfig& lora) const {
+  const bool of_experts = down_shape.size() == 3;
+  LowRank update{read_matrix(source, is_transposed ? down : up, expert, is_transposed || of_experts),
+                 read_matrix(source, is_transposed ? up : down, expert, is_transposed && !of_experts), lora.rank};
+  update.columns = std::ssize(update.right) / lora.rank;
+  update.scale = static_cast<float>(lora.alpha / lora.rank);
+  return update;
 }
 
 void LowRank::add_to(std::int64_t first_row, std::span<float> values) const {
@@ -62,16 +62,6 @@ void LowRank::add_to(std::int64_t first_row, std::span<float> values) const {
     }
     for (std::int64_t column = 0; column < columns; ++column) values[(row * columns) + column] += scale * sums[column];
   }
-}
-
-std::vector<float> as_second_factor(const Checkpoint& checkpoint, const SavedTensor& factor) {
-  const std::int64_t experts = factor.shape.front();
-  std::vector<float> all(experts * factor.shape[1] * factor.shape[2]);
-  for (std::int64_t expert = 0; expert < experts; ++expert) {
-    const std::vector<float> own = read_matrix(checkpoint, factor, expert, true);
-    for (std::int64_t i = 0; i < std::ssize(own); ++i) all[(i * experts) + expert] = own[i];
-  }
-  return all;
 }
 
 }  // namespace zt

@@ -1,14 +1,14 @@
 #pragma once
 
-// LoRA's factors in a checkpoint: merged into their weights, or laid out for PEFT.
+// LoRA's factors, merged into their weights.
 
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "checkpoint/checkpoint.hpp"
-#include "checkpoint/export.hpp"
+#include "checkpoint/tensor_source.hpp"
+#include "config/config.hpp"
 
 namespace zt {
 
@@ -27,11 +27,22 @@ struct LowRank {
   void add_to(std::int64_t first_row, std::span<float> values) const;
 };
 
-/// Of a weight that has factors, or of one of its experts.
-std::optional<LowRank> low_rank_update(const Checkpoint& checkpoint, const SavedTensor& weight, std::int64_t expert,
-                                       const ExportOptions& options);
+/// The names and shapes that a weight's factors have, if it has any.
+struct Factors {
+  /// The flags are those of FileNames.
+  Factors(const std::string& weight, const Shape& shape, std::int64_t rank, bool transposed, bool experts_transposed);
 
-/// A factor of all experts, [experts, rank, width], as PEFT's second one: [width, rank x experts].
-std::vector<float> as_second_factor(const Checkpoint& checkpoint, const SavedTensor& factor);
+  [[nodiscard]] bool any_in(const TensorSource& source) const;
+  [[nodiscard]] bool fit(const TensorSource& source) const;
+  /// For the weight, or for one of its experts.
+  [[nodiscard]] LowRank read(const TensorSource& source, std::int64_t expert, const LoraConfig& lora) const;
+
+  std::string down, up;
+  Shape down_shape, up_shape;
+  bool is_transposed = false;
+};
+
+/// One of a tensor's matrices, which are its last two dimensions.
+std::vector<float> read_matrix(const TensorSource& source, const std::string& name, std::int64_t index, bool transpose);
 
 }  // namespace zt

@@ -30,16 +30,31 @@ std::string on_one_line(const OrderedJson& json) {
 }
 
 OrderedJson json_of(const RunState& state) {
-  return {{"step", state.step},
-          {"updates", state.updates},
-          {"loss_scale", state.loss_scale},
-          {"steps_since_scale_change", state.steps_since_scale_change},
-          {"samples_consumed", state.samples_consumed}};
+  OrderedJson json{{"step", state.step},
+                   {"updates", state.updates},
+                   {"loss_scale", state.loss_scale},
+                   {"steps_since_scale_change", state.steps_since_scale_change},
+                   {"samples_consumed", state.samples_consumed}};
+  const Validations& seen = state.validations;
+  if (!seen.last_step) return json;
+  OrderedJson& into =
+      json["validations"] = {{"data", seen.data}, {"last_step", *seen.last_step}, {"since_best", seen.since_best}};
+  if (seen.best_step) into.update({{"best_step", *seen.best_step}, {"best_loss", seen.best_loss}});
+  return json;
 }
 
 OrderedJson json_of(const RunDescription& run) {
   OrderedJson lora;
-  if (run.lora) lora = {{"rank", run.lora->rank}, {"alpha", run.lora->alpha}, {"targets", run.lora->targets}};
+  if (run.lora) {
+    lora = {{"rank", run.lora->rank},
+            {"alpha", run.lora->alpha},
+            {"targets", run.lora->targets},
+            {"dropout", run.lora->dropout},
+            {"also_train", run.lora->also_train}};
+  }
+  OrderedJson new_tokens = OrderedJson::array();
+  for (const NewToken& token : run.new_tokens)
+    new_tokens.push_back({{"content", token.content}, {"id", token.id}, {"special", token.special}});
   return {{"config_toml", run.config_toml},
           {"model_config", run.model_config},
           {"data_fingerprint", run.data_fingerprint},
@@ -52,7 +67,8 @@ OrderedJson json_of(const RunDescription& run) {
           {"chat_template", run.chat_template},
           {"end_tokens", run.end_tokens},
           {"file_prefixes", std::map(run.file_prefixes.begin(), run.file_prefixes.end())},
-          {"file_slices", run.file_slices}};
+          {"file_slices", run.file_slices},
+          {"new_tokens", new_tokens}};
 }
 
 OrderedJson json_of(const ShardFile& shard) {
@@ -62,6 +78,7 @@ OrderedJson json_of(const ShardFile& shard) {
 OrderedJson json_of(const SavedTensor& tensor) {
   OrderedJson json{{"name", tensor.name}, {"shape", tensor.shape}, {"adapter", tensor.adapter}};
   if (tensor.is_fp32) json["fp32"] = true;
+  if (tensor.with_adapter) json["with_adapter"] = true;
   for (const char* kind : all_kinds) json[kind] = OrderedJson::array();
   for (const auto& [kind, pieces] : tensor.pieces) {
     expect(json.contains(kind), "the checkpoint's format has a place for each kind of state");
@@ -110,6 +127,9 @@ struct Reader {
   [[nodiscard]] double number(const Json& object, const char* key) const {
     return member(object, key, &Json::is_number).get<double>();
   }
+  [[nodiscard]] bool flag_if_any(const Json& object, const char* key) const {
+    return object.contains(key) && member(object, key, &Json::is_boolean).get<bool>();
+  }
   [[nodiscard]] std::vector<std::string> texts(const Json& object, const char* key) const {
     std::vector<std::string> all;
     for (const Json& item : member(object, key, &Json::is_array)) all.push_back(required(json_text(&item), key));
@@ -121,8 +141,18 @@ struct Reader {
 };
 
 RunState parse_state(const Reader& read, const Json& state) {
-  return {read.count(state, "step"), read.count(state, "updates"), read.number(state, "loss_scale"),
-          read.count(state, "steps_since_scale_change"), read.count(state, "samples_consumed")};
+  Validations seen;
+  if (const Json* json = json_member(state, "validations")) {
+    seen = {read.text(*json, "data"), read.count(*json, "last_step"), json_count(json_member(*json, "best_step"))};
+    if (seen.best_step) seen.best_loss = read.number(*json, "best_loss");
+    seen.since_best = read.count(*json, "since_best");
+  }
+  return {read.count(state, "step"),
+          read.count(state, "updates"),
+          read.number(state, "loss_scale"),
+          read.count(state, "steps_since_scale_change"),
+          read.count(state, "samples_consumed"),
+          seen};
 }
 
 RunDescription parse_run(const Reader& read, const Json& json) {
@@ -152,6 +182,13 @@ RunDescription parse_run(const Reader& read, const Json& json) {
     run.lora->rank = static_cast<int>(rank);
     run.lora->alpha = read.number(*lora, "alpha");
     run.lora->targets = read.texts(*lora, "targets");
+    if (lora->contains("dropout")) run.lora->dropout = read.number(*lora, "dropout");
+    if (lora->contains("also_train")) run.lora->also_train = read.texts(*lora, "also_train");
+  }
+  if (json.contains("new_tokens")) {
+    for (const Json& token : read.member(json, "new_tokens", &Json::is_array))
+      run.new_tokens.push_back(
+          {read.text(token, "content"), read.count(token, "id"), read.flag_if_any(token, "special")});
   }
   return run;
 }
@@ -181,7 +218,8 @@ StoredPiece parse_piece(const Reader& read, const Json& piece) {
 SavedTensor parse_tensor(const Reader& read, const Json& json) {
   SavedTensor tensor{read.text(json, "name"), read.required(json_counts(json_member(json, "shape")), "shape"),
                      read.member(json, "adapter", &Json::is_boolean).get<bool>()};
-  tensor.is_fp32 = json.contains("fp32") && read.member(json, "fp32", &Json::is_boolean).get<bool>();
+  tensor.is_fp32 = read.flag_if_any(json, "fp32");
+  tensor.with_adapter = read.flag_if_any(json, "with_adapter");
   for (const char* kind : all_kinds) {
     for (const Json& piece : read.member(json, kind, &Json::is_array)) {
       tensor.pieces[kind].push_back(parse_piece(read, piece));
@@ -286,7 +324,7 @@ std::vector<SavedTensor> list_tensors(const Parameters& parameters) {
   std::vector<SavedTensor> tensors;
   for (const Parameter& parameter : parameters) {
     for (const NamedTensor& part : parameter.parts)
-      tensors.push_back({part.name, part.shape, part.adapter, {}, parameter.is_fp32});
+      tensors.push_back({part.name, part.shape, part.adapter, {}, parameter.is_fp32, part.with_adapter});
   }
   // Fusion reorders tensors, and what is saved or exported should not depend on it.
   std::ranges::sort(tensors, {}, &SavedTensor::name);

@@ -24,6 +24,14 @@ inline constexpr std::int64_t manifest_limit_bytes = std::int64_t{256} << 20U;
 /// A shard has a checksum for each block of this size, so that any number of ranks can share out the checking.
 inline constexpr std::int64_t checksum_block_bytes = std::int64_t{4} << 20U;
 
+/// How a run's validations have gone.
+struct Validations {
+  std::string data;  ///< Losses compare only on the same.
+  std::optional<std::int64_t> last_step, best_step;
+  double best_loss = 0;
+  std::int64_t since_best = 0;
+};
+
 /// How far a run has come.
 struct RunState {
   std::int64_t step = 0;     ///< Finished steps.
@@ -31,6 +39,13 @@ struct RunState {
   double loss_scale = 1;
   std::int64_t steps_since_scale_change = 0;
   std::int64_t samples_consumed = 0;
+  Validations validations;
+};
+
+struct NewToken {
+  std::string content;
+  std::int64_t id = 0;
+  bool special = false;
 };
 
 /// What a run is; the same for all of one job's checkpoints.
@@ -41,13 +56,14 @@ struct RunDescription {
   std::int64_t schedule_steps = 0;  ///< The learning-rate schedule's total.
   DType dtype = DType::f32;         ///< precision.dtype, which exports default to.
   std::optional<LoraConfig> lora;
-  std::string model_from;                ///< model.from, which an adapter names as its base.
+  std::string model_from;                ///< What an adapter names as its base.
   std::string model_folder;              ///< Where that was found; empty for a random start.
   std::string tokenizer;                 ///< "bytes", a folder, a tokenizer.json, or empty for none.
   std::string chat_template;             ///< To take the place of the tokenizer's, unless it is empty.
   std::vector<std::int64_t> end_tokens;  ///< To add to those of the generation config.
   Prefixes file_prefixes;                ///< For the names in an export.
   Slices file_slices;                    ///< Likewise.
+  std::vector<NewToken> new_tokens;      ///< To add to the tokenizer's files.
 };
 
 /// A range of one tensor's weights or moments.
@@ -84,6 +100,7 @@ struct SavedTensor {
   std::map<std::string, std::vector<StoredPiece>, std::less<>> pieces;
 
   bool is_fp32 = false;  ///< In every export.
+  bool with_adapter = false;
 
   /// Empty for what is not kept.
   [[nodiscard]] std::span<const StoredPiece> of(StateKind kind) const {
@@ -116,6 +133,8 @@ class NewerFormatError : public InputError {
 std::string shard_file_name(std::int64_t rank, bool frozen = false);
 /// The shard that holds, whole and under their own names, the tensors that are no part of the trained model.
 inline constexpr std::string_view carried_file_name = "carried.safetensors";
+/// The shard with DPO's scores of the starting model.
+inline constexpr std::string_view scores_file_name = "scores.safetensors";
 
 std::string name_in_files(std::string_view name, const Prefixes& prefixes);
 

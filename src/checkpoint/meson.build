@@ -1,6 +1,8 @@
 # The parsers of outside files, which the fuzz test compiles again under sanitizers.
 checkpoint_parser_sources = files('folder_tensors.cpp', 'manifest.cpp', 'safetensors.cpp')
 checkpoint_sources = checkpoint_parser_sources + files(
+  'adapter.cpp',
+  'adapter_layout.cpp',
   'background.cpp',
   'carried.cpp',
   'checkpoint.cpp',
@@ -16,6 +18,7 @@ checkpoint_sources = checkpoint_parser_sources + files(
   'run_folder.cpp',
   'saver.cpp',
   'shard_image.cpp',
+  'starting_weights.cpp',
 )
 
 checkpoint_uses = [plan_dep, xxhash_dep]

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "checkpoint/adapter.hpp"
 #include "checkpoint/json_values.hpp"
 #include "support/folders.hpp"
 
@@ -111,6 +112,25 @@ std::string generation_config(const Json& config, const Files& inherited, std::s
   return inherits && generation == original ? found->second : pretty(generation);
 }
 
+void add_new_tokens(Files& files, std::span<const NewToken> tokens) {
+  Json tokenizer = parse_object(files["tokenizer.json"], "tokenizer.json");
+  const bool has_settings = files.contains("tokenizer_config.json");
+  Json settings = has_settings ? parse_object(files["tokenizer_config.json"], "tokenizer_config.json") : Json::object();
+  Json& listed = tokenizer["added_tokens"];
+  for (const NewToken& token : tokens) {
+    if (std::any_of(listed.begin(), listed.end(),
+                    [&](const Json& old) { return old.value("content", Json()) == token.content; }))
+      continue;
+    Json entry{{"content", token.content}, {"single_word", false}, {"lstrip", false},
+               {"rstrip", false},          {"normalized", false},  {"special", token.special}};
+    if (settings.contains("added_tokens_decoder")) settings["added_tokens_decoder"][std::to_string(token.id)] = entry;
+    entry["id"] = token.id;
+    listed.push_back(entry);
+  }
+  files["tokenizer.json"] = pretty(tokenizer);
+  if (has_settings) files["tokenizer_config.json"] = pretty(settings);
+}
+
 std::string_view torch_name_of(DType dtype) {
   if (dtype == DType::bf16) return "bfloat16";
   if (dtype == DType::f16) return "float16";
@@ -118,6 +138,13 @@ std::string_view torch_name_of(DType dtype) {
 }
 
 }  // namespace
+
+void write_files(const fs::path& folder, const Files& files) {
+  for (const auto& [name, content] : files) {
+    make_folders((folder / name).parent_path());
+    write_durably(folder / name, content);
+  }
+}
 
 Files inherited_files(const RunDescription& run) {
   Files files;
@@ -137,6 +164,8 @@ Files inherited_files(const RunDescription& run) {
     files.try_emplace("tokenizer_config.json", plain_tokenizer_config);
   }
   if (!run.model_folder.empty()) add_model_files(files, run.model_folder);
+  if (is_present(folder / adapter_config_name)) add_if_present(files, folder, generation_name);
+  if (!run.new_tokens.empty()) add_new_tokens(files, run.new_tokens);
   if (const auto found = files.find(generation_name); found != files.end()) {
     // Better to refuse a broken one before training than at the export.
     parse_object(found->second, (fs::path(run.model_folder) / generation_name).string());
@@ -149,10 +178,7 @@ void keep_inherited_files(const fs::path& run_dir, const Files& inherited) {
   const fs::path partial = folder.string() + std::string(partial_suffix);
   remove_tree(partial);
   make_folders(partial);
-  for (const auto& [name, content] : inherited) {
-    make_folders((partial / name).parent_path());
-    write_durably(partial / name, content);
-  }
+  write_files(partial, inherited);
   // The old copy leaves in one step, so that a kill cannot leave half of it under the name that exports trust.
   const fs::path old = folder.string() + ".old";
   remove_tree(old);
@@ -223,31 +249,17 @@ GenerationConfig read_generation_config(const fs::path& folder) {
   return config;
 }
 
-std::string adapter_config(const RunDescription& run, const LoraConfig& lora, const AdapterTargets& targets,
-                           bool transposed) {
-  const std::vector<std::string>& modules = targets.modules;
-  // PEFT matches targets against the ends of names. Where ours mean something else, the modules are spelled out.
-  // So are they where other parts of the model have modules of the same names.
-  const bool targets_carry_over = targets.parameters.empty() && !model_config(run).contains("text_config") &&
-                                  std::ranges::all_of(modules, [&](const std::string& module) {
-                                    return std::ranges::any_of(lora.targets, [&](const std::string& end) {
-                                      return ("." + module).ends_with("." + end);
-                                    });
-                                  });
-  Json config = Json::object();
-  config["peft_type"] = "LORA";
-  config["task_type"] = "CAUSAL_LM";
-  config["base_model_name_or_path"] = run.model_from.empty() ? Json() : Json(run.model_from);
-  config["r"] = lora.rank;
-  const bool whole = std::abs(lora.alpha) < 1e9 && lora.alpha == std::floor(lora.alpha);
-  config["lora_alpha"] = whole ? Json(static_cast<std::int64_t>(lora.alpha)) : Json(lora.alpha);
-  config["lora_dropout"] = 0.0;
-  config["target_modules"] = targets_carry_over ? lora.targets : modules;
-  if (!targets.parameters.empty()) config["target_parameters"] = targets.parameters;
-  config["fan_in_fan_out"] = transposed;
-  config["bias"] = "none";
-  config["inference_mode"] = true;
-  return pretty(config);
+Files adapter_files(const fs::path& run_dir, const RunDescription& run) {
+  if (run.new_tokens.empty() && run.chat_template.empty() && !fs::exists(fs::path(run.tokenizer) / adapter_config_name))
+    return {};
+  Files files = model_files(run_dir, run, run.dtype);
+  files.erase("config.json");
+  if (!files.contains("tokenizer_config.json")) files["tokenizer_config.json"] = plain_tokenizer_config;
+  // Without a config.json, nothing else tells Transformers the tokenizer's class.
+  Json settings = parse_object(files["tokenizer_config.json"], "tokenizer_config.json");
+  if (settings.emplace("tokenizer_class", "PreTrainedTokenizerFast").second)
+    files["tokenizer_config.json"] = pretty(settings);
+  return files;
 }
 
 std::string safetensors_index(const std::map<std::string, std::vector<StoredTensor>>& files) {

@@ -15,6 +15,8 @@ namespace zt {
 /// Contents by relative path.
 using Files = std::map<std::string, std::string>;
 
+void write_files(const fs::path& folder, const Files& files);
+
 /// The tokenizer, chat templates and generation config that a run inherits, read from where the run found them.
 Files inherited_files(const RunDescription& run);
 
@@ -33,15 +35,8 @@ struct GenerationConfig {
 
 GenerationConfig read_generation_config(const fs::path& folder);
 
-/// What has factors: linear layers, and the weights of experts.
-struct AdapterTargets {
-  std::vector<std::string> modules;
-  std::vector<std::string> parameters;
-};
-
-/// PEFT's adapter_config.json.
-std::string adapter_config(const RunDescription& run, const LoraConfig& lora, const AdapterTargets& targets,
-                           bool transposed);
+/// What an adapter needs beside it: the tokenizer and the generation config, unless its base's will do.
+Files adapter_files(const fs::path& run_dir, const RunDescription& run);
 
 /// model.safetensors.index.json, from the tensors of each file.
 std::string safetensors_index(const std::map<std::string, std::vector<StoredTensor>>& files);

@@ -18,7 +18,6 @@ namespace zt {
 namespace {
 
 constexpr const char* usual_index = "model.safetensors.index.json";
-constexpr std::string_view head_name = "lm_head.weight";
 
 bool ends_with_any(std::string_view name, std::initializer_list<std::string_view> endings) {
   return std::ranges::any_of(endings, [&](std::string_view ending) { return name.ends_with(ending); });
@@ -134,10 +133,27 @@ std::string weights_entry(const fs::path& folder) {
   return entry;
 }
 
+bool head_repeats(const TensorSource& source, const std::string& head, const std::string& embedding) {
+  if (source.shape_of(head) != source.shape_of(embedding)) return false;
+  // Heads that were trained apart differ all over, so samples from the start to the end tell.
+  constexpr std::int64_t samples = 16;
+  const std::int64_t elements = count_elements(source.shape_of(head)).value_or(0);
+  const std::int64_t count = std::min<std::int64_t>(elements, 16384);
+  std::vector<float> ours(count);
+  std::vector<float> theirs(count);
+  for (std::int64_t sample = 0; sample < samples; ++sample) {
+    const Range range = Range{0, count}.shifted((elements - count) * sample / (samples - 1));
+    source.read(head, weights_kind, range, {ours.data(), DType::f32, count});
+    source.read(embedding, weights_kind, range, {theirs.data(), DType::f32, count});
+    if (ours != theirs) return false;
+  }
+  return true;
+}
+
 bool awaits_weights(const fs::path& folder) {
   if (hub_id_of(folder)) return !has_weights(folder);
   return std::ranges::none_of(names_in(folder), [](const std::string& name) {
-    return is_pickle(name) || name.find(".safetensors") != std::string::npos;
+    return !name.starts_with("adapter_") && (is_pickle(name) || name.find(".safetensors") != std::string::npos);
   });
 }
 
@@ -212,24 +228,6 @@ const ModelFolder::Entry* ModelFolder::find(const std::string& name) const {
   return nullptr;
 }
 
-bool ModelFolder::head_repeats(const Entry& head, const Entry& embedding) const {
-  if (head.tensor.shape != embedding.tensor.shape) return false;
-  if (!floating_dtype(head.tensor.dtype) || !floating_dtype(embedding.tensor.dtype)) return false;
-  // Heads that were trained apart differ all over, so samples from the start to the end tell.
-  constexpr std::int64_t samples = 16;
-  const std::int64_t elements = count_elements(head.tensor.shape).value_or(0);
-  const std::int64_t count = std::min<std::int64_t>(elements, 16384);
-  std::vector<float> ours(count);
-  std::vector<float> theirs(count);
-  for (std::int64_t sample = 0; sample < samples; ++sample) {
-    const Range range = Range{0, count}.shifted((elements - count) * sample / (samples - 1));
-    read(head.tensor.name, weights_kind, range, {ours.data(), DType::f32, count});
-    read(embedding.tensor.name, weights_kind, range, {theirs.data(), DType::f32, count});
-    if (ours != theirs) return false;
-  }
-  return true;
-}
-
 std::vector<std::string> ModelFolder::check(const Parameters& parameters, const ModelConfig& model,
                                             Problems& problems) const {
   std::vector<std::string> missing;
@@ -267,7 +265,8 @@ std::vector<std::string> ModelFolder::check(const Parameters& parameters, const 
     const auto ends_name = [&](const std::string& ending) { return name.ends_with(ending); };
     if (used.contains(&entry) || is_carried(name) || std::ranges::any_of(names_.stale, ends_name)) continue;
     if (name == name_in_files(head_name, prefixes()) && embedding != nullptr) {
-      if (head_repeats(entry, *embedding)) continue;
+      const bool are_floats = floating_dtype(entry.tensor.dtype) && floating_dtype(embedding->tensor.dtype);
+      if (are_floats && head_repeats(*this, name, embedding->tensor.name)) continue;
       if (model.keys.contains("tie_word_embeddings")) {
         notices.emplace_back("model.tie_word_embeddings leaves the folder's own lm_head.weight unused");
       } else {
@@ -303,6 +302,10 @@ std::string ModelFolder::fingerprint() const {
 
 bool ModelFolder::holds(const std::string& name, StateKind kind) const {
   return kind == weights_kind && find(name) != nullptr;
+}
+
+Shape ModelFolder::shape_of(const std::string& name) const {
+  return find(name) == nullptr ? Shape{} : find(name)->tensor.shape;
 }
 
 void ModelFolder::read(const std::string& name, StateKind kind, Range elements, Elements into) const {

@@ -22,6 +22,9 @@ std::string weights_entry(const fs::path& folder);
 /// Whether a folder has no weights in any format, or is a snapshot of the cache that still lacks some.
 bool awaits_weights(const fs::path& folder);
 
+/// Whether a head is only a copy of the embedding.
+bool head_repeats(const TensorSource& source, const std::string& head, const std::string& embedding);
+
 /// The weights in a folder's one or many safetensors files.
 class ModelFolder final : public TensorSource {
  public:
@@ -43,6 +46,7 @@ class ModelFolder final : public TensorSource {
   [[nodiscard]] std::string fingerprint() const;
 
   [[nodiscard]] bool holds(const std::string& name, StateKind kind) const override;
+  [[nodiscard]] Shape shape_of(const std::string& name) const override;
   void read(const std::string& name, StateKind kind, Range elements, Elements into) const override;
 
  private:
@@ -50,7 +54,6 @@ class ModelFolder final : public TensorSource {
 
   [[nodiscard]] const Entry* find(const std::string& name) const;
   [[nodiscard]] bool is_carried(const std::string& name) const;
-  [[nodiscard]] bool head_repeats(const Entry& head, const Entry& embedding) const;
 
   fs::path folder_;
   FileNames names_;

@@ -24,7 +24,7 @@ namespace {
 using namespace std::chrono_literals;
 
 /// What a run writes, in the order in which it is moved aside: whatever a kill leaves behind can still be resumed.
-constexpr std::array run_outputs{"final", "adapter",       "damaged",     "tensorboard",
+constexpr std::array run_outputs{"final", "adapter",       "best",        "damaged",    "tensorboard",
                                  "logs",  "metrics.jsonl", "config.toml", "checkpoints"};
 constexpr std::string_view ways_out = "choose a new run.output_dir, or pass --fresh to move what is there aside";
 

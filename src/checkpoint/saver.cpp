@@ -215,7 +215,7 @@ class Saver::Work {
   }
 
   void finish() {
-    if (options_.carried != nullptr) options_.carried->put_into(staging_ / "new");
+    for (const auto& file : options_.carried) file->put_into(staging_ / "new");
     if (options_.rank == 0) {
       commit();
       retire_older();
@@ -248,7 +248,7 @@ class Saver::Work {
       }
       part.shards.push_back(shard->entry);
     }
-    if (options_.carried != nullptr) part.shards.push_back(options_.carried->entry());
+    for (const auto& file : options_.carried) part.shards.push_back(file->entry());
     return format_manifest(part);
   }
 

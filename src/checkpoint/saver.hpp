@@ -27,7 +27,7 @@ struct SaverOptions {
   std::vector<Piece> pieces;
   std::function<void()> while_waiting;  ///< Called every few milliseconds while a call waits, so that a test can act.
   const Checkpoint* resumed = nullptr;  ///< What the state was loaded from, if that is this run's own.
-  const Carried* carried = nullptr;     ///< On one rank.
+  std::vector<std::shared_ptr<const Carried>> carried;  ///< On one rank.
   bool streams = false;  ///< Every save is written before it returns, from a few MiB, and none takes a snapshot.
 };
 

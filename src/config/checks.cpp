@@ -226,6 +226,8 @@ void check_keys(ConfigDraft& draft) {
   if (!draft.config.data.chat.empty() && draft.config.is_set("data.chat_template")) {
     draft.refuse("data.chat_template", "data.chat_template is set beside [data.chat]; keep one of them");
   }
+  if (!draft.config.data.validation.empty() && draft.config.data.validation_split > 0)
+    refuse_both(draft, "data.validation", "data.validation_split");
   check_weights(draft);
   check_min_lr(draft);
   check_partition(draft);

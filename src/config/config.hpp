@@ -2,6 +2,7 @@
 
 // What run.toml says, as plain data. Defaults, limits and help text are in the schema.
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <filesystem>
@@ -39,6 +40,8 @@ struct RunConfig {
   DeviceChoice device = DeviceChoice::automatic;
   int threads = 0;
   std::int64_t eval_every = 0;
+  bool eval_at_start = false;
+  std::int64_t patience = 0;
   bool deterministic = false;
 };
 
@@ -60,9 +63,13 @@ struct RoleFormat {
   std::string suffix;
 };
 
+/// Attention on a GPU takes memory for each example, so a row takes no more than this.
+inline constexpr int max_examples_per_row = 256;
+
 struct DataConfig {
   std::vector<DataSource> train;
   std::vector<DataSource> validation;
+  double validation_split = 0;
   std::int64_t validation_samples = 0;
   std::string tokenizer;  ///< "bytes", an absolute path, or empty for the model's own (bytes without model.from).
   std::optional<TokenDType> token_dtype;
@@ -76,6 +83,15 @@ struct DataConfig {
   SpecialTokens special_tokens = SpecialTokens::text;
   bool split_turns = false;
   bool separate_documents = false;
+  std::vector<std::string> new_tokens;  ///< model.new_tokens.
+  bool pairs = false;                   ///< Under [dpo], each record has a chosen and a rejected answer.
+
+  [[nodiscard]] bool validates() const { return !validation.empty() || validation_split > 0; }
+  /// The most that a row can hold.
+  [[nodiscard]] std::int64_t pairs_per_row() const {
+    if (!pairs) return 0;
+    return pack ? std::clamp<std::int64_t>(sequence_length / 2, 1, max_examples_per_row / 2) : 1;
+  }
 };
 
 /// As written, 0 stands for a size that was left out. Loading fills in all three.
@@ -108,6 +124,7 @@ struct LrScheduleConfig {
   double min_lr = 0;
   double decay_ratio = 0.1;
   std::optional<std::int64_t> total_steps;
+  std::int64_t start_step = 0;
 };
 
 struct ZeroConfig {
@@ -156,6 +173,7 @@ struct CheckpointConfig {
   std::int64_t every = 0;
   double every_minutes = 30;
   int keep = 2;
+  bool keep_best = false;
   std::filesystem::path from;
 };
 
@@ -164,6 +182,12 @@ struct LoraConfig {
   double alpha = 16;
   std::vector<std::string> targets{"q_proj", "v_proj"};
   BaseDType base_dtype = BaseDType::dtype;
+  double dropout = 0;
+  std::vector<std::string> also_train;
+};
+
+struct DpoConfig {
+  double beta = 0.1;
 };
 
 struct LaunchConfig {
@@ -188,6 +212,7 @@ struct Config {
   CheckpointingMode activation_checkpointing = CheckpointingMode::none;
   CheckpointConfig checkpoint;
   std::optional<LoraConfig> lora;
+  std::optional<DpoConfig> dpo;
   LaunchConfig launch;
 
   std::string file;                            ///< The config's path as the user typed it.

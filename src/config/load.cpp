@@ -93,6 +93,8 @@ std::string refuse_unknown(ConfigDraft& draft, const Setting& setting, const std
 void read_document(ConfigDraft& draft, const Datum& document, const fs::path& folder) {
   Config& config = draft.config;
   if (document.find("lora") != nullptr) config.lora.emplace();
+  if (document.find("dpo") != nullptr) config.dpo.emplace();
+  config.data.pairs = config.dpo.has_value();
   const std::vector<schema::Key> keys = schema::keys_of(config);
   const std::vector<Setting> settings = settings_of(document);
   if (settings.size() > most_settings) {

@@ -34,7 +34,9 @@ double remaining(const LrScheduleConfig& schedule, double step, double warmup, d
 double learning_rate(const Config& config, std::int64_t step, std::int64_t total_steps) {
   const LrScheduleConfig& schedule = config.lr_schedule;
   const double peak = config.optimizer.lr;
-  const auto total = static_cast<double>(schedule.total_steps.value_or(total_steps));
+  if (step <= schedule.start_step) return peak;
+  step -= schedule.start_step;
+  const auto total = static_cast<double>(schedule.total_steps.value_or(total_steps) - schedule.start_step);
   const double warmup = warmup_length(schedule, total);
   // Whatever its warm-up starts from, DeepSpeed's cosine takes its first step at a rate of 0.
   if (schedule.deepspeed_timing && schedule.type == LrScheduleType::cosine && step == 1) return 0;

@@ -26,7 +26,7 @@ struct Keys {
   }
 };
 
-Idle without_validation(const Config& config) { return {config.data.validation.empty(), "without data.validation"}; }
+Idle without_validation(const Config& config) { return {!config.data.validates(), "without data.validation"}; }
 
 void add_run(Keys& keys, Config& config) {
   RunConfig& run = config.run;
@@ -45,19 +45,29 @@ void add_run(Keys& keys, Config& config) {
   keys.add("run.eval_every", whole(run.eval_every, 0, most_steps),
            "Steps between validations; 0 for none but the one after the last step.", may_differ,
            without_validation(config));
+  keys.add("run.eval_at_start", flag(run.eval_at_start), "Also validates the starting model, as step 0.", may_differ,
+           without_validation(config));
+  keys.add("run.patience", whole(run.patience, 0, most_steps),
+           "Ends the run after this many validations in a row without a new best; 0 is never.", may_differ,
+           {!config.data.validates() || run.eval_every == 0, "without data.validation and run.eval_every"});
   keys.add("run.deterministic", flag(run.deterministic),
            "The same bits from run to run on CUDA, at some cost in speed.", may_differ,
            {run.device == DeviceChoice::cpu, "on a CPU, where every run is deterministic"});
 }
 
-void add_model(Keys& keys, ModelConfig& model) {
+void add_model(Keys& keys, Config& config) {
+  ModelConfig& model = config.model;
   keys.add("model.from", model_source(model.from),
-           "A Hugging Face folder or hub id to start from. A name that starts with ./ or / is always a path.");
+           "A Hugging Face folder or hub id to start from, or a PEFT adapter's. A name that starts with ./ or / is "
+           "always a path.");
   keys.add("model.type", word(model.type),
            "The architecture, such as llama, qwen3 or gpt2. Required without model.from; the weights then "
            "start at random, as in Transformers.");
   keys.add("model.freeze", words(model.freeze, true),
            "Globs over the names of parameters that do not train. A star crosses dots; no match is an error.");
+  keys.add("model.new_tokens", words(config.data.new_tokens, true),
+           "Added to the tokenizer. The embedding and the head grow as needed, by rows that start at the mean of the "
+           "old ones.");
 }
 
 void add_data(Keys& keys, Config& config) {
@@ -66,6 +76,9 @@ void add_data(Keys& keys, Config& config) {
            "Text, JSON, CSV, Parquet, Arrow or token files. Weights, on all entries or on none, are shares of the "
            "samples. Required.");
   keys.add("data.validation", data_sources(data.validation, false), "Files for the validation loss.", may_differ);
+  keys.add("data.validation_split", real(data.validation_split, below_one),
+           "In place of those files, this share of data.train is held out. It is chosen by content, so duplicates stay "
+           "on one side.");
   keys.add("data.validation_samples", whole(data.validation_samples, 0, most_steps),
            "How many validation samples are scored; 0 is all.", may_differ, without_validation(config));
   keys.add("data.tokenizer", tokenizer_source(data.tokenizer, config.model.from),
@@ -92,6 +105,8 @@ void add_data(Keys& keys, Config& config) {
       {"role", "For who speaks, within a turn."},
       {"content", "For what is said, within a turn."},
       {"tools", "For the definitions of tools."},
+      {"chosen", "For the better answer of a pair."},
+      {"rejected", "For the worse one."},
       {"input_ids", "For ready token ids."},
       {"labels", "For their labels."},
   });
@@ -167,6 +182,10 @@ void add_lr_schedule(Keys& keys, LrScheduleConfig& schedule) {
   keys.add("lr_schedule.total_steps", whole(schedule.total_steps, 1, most_steps),
            "T. By default it is the run's first length, which a longer rerun does not change.", must_match,
            {constant && !schedule.warmup_ratio, "in a constant schedule without warmup_ratio"});
+  keys.add("lr_schedule.start_step", whole(schedule.start_step, 0, most_steps),
+           "The schedule begins after this step, as for annealing from a checkpoint: s and T then count from it, and "
+           "total_steps stays the step at which it ends.",
+           must_match, {constant && !warms_up, "in a constant schedule without warm-up"});
   keys.add("lr_schedule.deepspeed_timing", flag(schedule.deepspeed_timing),
            "Counts steps as DeepSpeed's schedulers do, which run one or two steps behind these formulas.", must_match,
            {constant && !warms_up, "in a constant schedule without warm-up"});
@@ -277,13 +296,17 @@ void add_execution(Keys& keys, Config& config) {
       may_differ);
 }
 
-void add_checkpoint(Keys& keys, CheckpointConfig& checkpoint) {
+void add_checkpoint(Keys& keys, Config& config) {
+  CheckpointConfig& checkpoint = config.checkpoint;
   keys.add("checkpoint.every", whole(checkpoint.every, 0, most_steps),
            "Steps between saves; 0 for none. A stop request and the last step always save.", may_differ);
   keys.add("checkpoint.every_minutes", real(checkpoint.every_minutes, {.low = 0, .high = 1e6}),
            "Minutes between saves; 0 for none.", may_differ);
   keys.add("checkpoint.keep", whole(checkpoint.keep, 0, 1'000'000'000), "How many checkpoints stay; 0 keeps all.",
            may_differ);
+  keys.add("checkpoint.keep_best", flag(checkpoint.keep_best),
+           "Keeps the model with the lowest validation loss in best/. Each new best saves a checkpoint.", may_differ,
+           without_validation(config));
   keys.add("checkpoint.from", path(checkpoint.from),
            "A checkpoint to start from while run.output_dir has none of its own.", may_differ);
 }
@@ -293,6 +316,10 @@ void add_lora(Keys& keys, LoraConfig& lora) {
   keys.add("lora.alpha", real(lora.alpha, positive), "The factors' product is scaled by alpha / rank.");
   keys.add("lora.targets", words(lora.targets, false),
            "The linear layers that get factors, by the end of their names.");
+  keys.add("lora.dropout", real(lora.dropout, below_one),
+           "On the input of each linear layer's factors. As in PEFT, those of routed experts have none.");
+  keys.add("lora.also_train", words(lora.also_train, true),
+           "Globs over the names of parameters that train in full, and go into the adapter.");
   keys.add("lora.base_dtype", choice(lora.base_dtype, {"dtype", "nf4"}),
            "nf4 keeps the blocks' frozen matrices in 4.5 bits an element (QLoRA), as bitsandbytes rounds them.");
 }
@@ -331,6 +358,7 @@ std::span<const TableHelp> tables() {
       {"activation_checkpointing", "Trades compute for memory."},
       {"checkpoint", "When the run is saved."},
       {"lora", "Trains low-rank factors beside frozen weights. It is off unless the table is present."},
+      {"dpo", "Trains on pairs of a chosen and a rejected answer. It is off unless the table is present."},
       {"launch", "How ranks start. Flags win over the file."},
   });
   return all;
@@ -339,7 +367,7 @@ std::span<const TableHelp> tables() {
 std::vector<Key> keys_of(Config& config) {
   Keys keys;
   add_run(keys, config);
-  add_model(keys, config.model);
+  add_model(keys, config);
   add_data(keys, config);
   add_batch(keys, config.batch);
   add_optimizer(keys, config.optimizer);
@@ -353,15 +381,20 @@ std::vector<Key> keys_of(Config& config) {
       "The weight in the gradient of the loss that evens out the experts' load. It is no part of the logged loss.");
   add_precision(keys, config.precision);
   add_execution(keys, config);
-  add_checkpoint(keys, config.checkpoint);
+  add_checkpoint(keys, config);
   if (config.lora) add_lora(keys, *config.lora);
+  if (config.dpo) {
+    keys.add("dpo.beta", real(config.dpo->beta, positive),
+             "A pair's loss is -log sigmoid(beta x its margin over the starting model's). A larger one stays nearer to "
+             "that model.");
+  }
   add_launch(keys, config.launch);
   return std::move(keys.all);
 }
 
 const std::vector<Key>& default_keys() {
   struct Defaults {
-    Config config{.lora = LoraConfig{}};
+    Config config{.lora = LoraConfig{}, .dpo = DpoConfig{}};
     std::vector<Key> keys = keys_of(config);
   };
   static const Defaults defaults;

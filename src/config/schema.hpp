@@ -43,7 +43,8 @@ struct TableHelp {
 /// In the order of the reference.
 std::span<const TableHelp> tables();
 
-/// The keys, bound to the members of `config`, which must outlive them. Those of [lora] are there if it is on.
+/// The keys, bound to the members of `config`, which must outlive them. Those of [lora] and [dpo] are there if they are
+/// on.
 std::vector<Key> keys_of(Config& config);
 
 /// All keys, holding their defaults.

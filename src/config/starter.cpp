@@ -56,6 +56,7 @@ double tokens_to_train_on(const Starter& starter) {
 double learning_rate_of(const Starter& starter) {
   constexpr std::int64_t large_model = 1'000'000'000;
   if (starter.model.empty()) return preset_of(starter).lr;
+  if (starter.pairs) return starter.lora ? 1e-5 : 1e-6;
   if (starter.lora) return 2e-4;
   return starter.parameters < large_model ? 5e-5 : 1e-5;
 }
@@ -92,6 +93,9 @@ void add_model(Lines& lines, const Starter& starter) {
 void add_data(Lines& lines, const Starter& starter) {
   lines.all.push_back({"data.train", Datum::of_texts(starter.train)});
   if (!starter.validation.empty()) lines.all.push_back({"data.validation", Datum::of_texts(starter.validation)});
+  if (starter.validation_split > 0)
+    lines.all.push_back(
+        {"data.validation_split", Datum::of_number(starter.validation_split), "this share is held out"});
   Datum columns = Datum::of_table();
   for (const auto& [ours, theirs] : starter.columns) columns.put(ours, Datum::of_text(theirs));
   if (!starter.columns.empty()) lines.all.push_back({"data.columns", columns, "our field = the file's"});
@@ -125,7 +129,23 @@ void add_layout(Lines& lines, const Starter& starter) {
   if (starter.checkpointing != "none") {
     lines.text("activation_checkpointing.mode", starter.checkpointing, "to fit in memory");
   }
-  if (starter.lora) lines.whole("lora.rank", LoraConfig{}.rank, "training all weights would not fit in memory");
+}
+
+void add_fine_tuning(Lines& lines, const Starter& starter) {
+  constexpr std::int64_t validations = 10;
+  if (!starter.model.empty() && (!starter.validation.empty() || starter.validation_split > 0)) {
+    lines.all.push_back({"run.eval_at_start", Datum::of_boolean(true), "the starting model's score"});
+    lines.whole("run.eval_every", ceil_div(starter.steps, validations));
+    lines.whole("run.patience", 3, "ends after so many validations without a new best");
+    lines.all.push_back({"checkpoint.keep_best", Datum::of_boolean(true), "in best/"});
+  }
+  if (starter.lora) {
+    lines.whole("lora.rank", LoraConfig{}.rank,
+                starter.asks_for_lora ? "" : "training all weights would not fit in memory");
+    if (starter.asks_for_lora) lines.all.push_back({"lora.targets", Datum::of_texts({"all-linear"})});
+  }
+  if (starter.pairs)
+    lines.all.push_back({"dpo.beta", Datum::of_number(DpoConfig{}.beta), "the data holds preference pairs"});
 }
 
 }  // namespace
@@ -181,6 +201,7 @@ std::string starter_toml(const Starter& starter) {
   add_data(lines, starter);
   add_optimizer(lines, starter);
   add_layout(lines, starter);
+  add_fine_tuning(lines, starter);
   return toml_comment(starter.memory_note) +
          "# Paths are relative to this file. `zerotrain reference` lists every key.\n" + commented_toml(lines.all);
 }

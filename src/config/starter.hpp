@@ -26,7 +26,10 @@ struct Starter {
   std::optional<std::int32_t> eos_id;
   std::vector<std::string> train;
   std::vector<std::string> validation;
+  double validation_split = 0;
   std::map<std::string, std::string> columns;
+  bool pairs = false;
+  bool asks_for_lora = false;
 
   bool cuda = false;
   bool gpu_is_unusable = false;

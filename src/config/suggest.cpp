@@ -68,6 +68,11 @@ constexpr auto other_keys = std::to_array<ForeignKey>({
     {"load_in_4bit", "lora.base_dtype"},
     {"fp8", "precision.products"},
     {"lora_alpha", "lora.alpha"},
+    {"lora_dropout", "lora.dropout"},
+    {"modules_to_save", "lora.also_train"},
+    {"val_set_size", "data.validation_split"},
+    {"early_stopping_patience", "run.patience"},
+    {"load_best_model_at_end", "checkpoint.keep_best"},
     {"target_modules", "lora.targets"},
 });
 

@@ -12,6 +12,7 @@
 
 #include "data/chat/format.hpp"
 #include "data/files/inputs.hpp"
+#include "data/holdout.hpp"
 #include "data/tokenizer.hpp"
 
 namespace zt::data {
@@ -25,6 +26,7 @@ struct Tokenization {
   DataConfig data;
   std::optional<Token> eos;
   ChatFormat chat;
+  Side side;
 
   [[nodiscard]] bool lacks_eos() const { return !tokenizer.is_bytes() && !eos; }
 };

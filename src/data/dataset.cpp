@@ -24,9 +24,9 @@ std::string key_of(Use use) { return use == Use::train ? "data.train" : "data.va
 /// Sources that are mixed by weight, each going through its own epochs.
 class MixedDataset final : public Dataset {
  public:
-  /// `sources` is empty in DataMode::inspect.
-  MixedDataset(DataSummary summary, std::vector<Rows> sources, std::span<const double> weights, const Config& config,
-               Use use)
+  /// `sources` is empty in DataMode::inspect. For validation, they follow one another.
+  MixedDataset(DataSummary summary, std::shared_ptr<const std::vector<Rows>> sources, std::span<const double> weights,
+               const Config& config, Use use)
       : summary_(std::move(summary)),
         sources_(std::move(sources)),
         mixture_(weights),
@@ -46,29 +46,50 @@ class MixedDataset final : public Dataset {
       return;
     }
     const auto [source, index] = locate(sample);
-    sources_[source].read(index, row);
+    (*sources_)[source].read(index, row);
   }
 
   [[nodiscard]] std::int64_t label_count(std::int64_t sample) const override {
     if (is_padding(sample)) return 0;
     const auto [source, index] = locate(sample);
-    return sources_[source].label_count(index);
+    return (*sources_)[source].label_count(index);
+  }
+
+  [[nodiscard]] std::int64_t padding(std::int64_t sample) const override {
+    if (is_padding(sample)) return sequence_length_;
+    const auto [source, index] = locate(sample);
+    return (*sources_)[source].padding(index);
+  }
+
+  [[nodiscard]] std::vector<PairPlace> pairs(std::int64_t sample) const override {
+    if (summary_.pairs == 0 || is_padding(sample)) return {};
+    const auto [source, index] = locate(sample);
+    std::vector<PairPlace> places = (*sources_)[source].pairs(index);
+    for (const Rows& earlier : std::span(*sources_).first(source)) {
+      for (PairPlace& place : places) place.number += earlier.pair_count();
+    }
+    return places;
   }
 
  private:
   [[nodiscard]] bool is_padding(std::int64_t sample) const { return !endless_ && sample >= summary_.samples; }
 
   [[nodiscard]] Mixture::Pick locate(std::int64_t sample) const {
-    expect(!sources_.empty() && sample >= 0, "rows are read by their number, from data that was not only inspected");
+    expect(!sources_->empty() && sample >= 0, "rows are read by their number, from data that was not only inspected");
+    if (!endless_) {
+      Mixture::Pick next{0, sample};
+      while (next.sample >= sources_->at(next.source).count()) next.sample -= (*sources_)[next.source++].count();
+      return next;
+    }
     const Mixture::Pick pick = mixture_.pick(sample);
-    const std::int64_t rows = sources_[pick.source].count();
+    const std::int64_t rows = (*sources_)[pick.source].count();
     const auto epoch = static_cast<std::uint64_t>(pick.sample / rows);
     const std::int64_t index = pick.sample % rows;
     return {pick.source, shuffles_ ? permute(index, rows, mix(mix(key_, pick.source), epoch)) : index};
   }
 
   DataSummary summary_;
-  std::vector<Rows> sources_;
+  std::shared_ptr<const std::vector<Rows>> sources_;
   Mixture mixture_;
   std::int64_t sequence_length_;
   bool endless_;
@@ -95,8 +116,18 @@ bool has_chat_format(const DataConfig& data, const fs::path& model_folder) {
   }
 }
 
+bool is_pair(const jinja::Value& record) { return !record["chosen"].is_missing() && !record["rejected"].is_missing(); }
+
 std::string explain(const ShapeError& error, const Config& config, const fs::path& model_folder) {
-  return explain_shape(error.where, error.object, config.data.columns, has_chat_format(config.data, model_folder));
+  if (config.data.pairs) {
+    return error.where +
+           R"(: [dpo] trains on pairs, and this record lacks "chosen" or "rejected"; name your fields for )"
+           "them in data.columns, or remove [dpo]";
+  }
+  return (is_pair(error.object)
+              ? error.where + ": it is a preference pair; to train on both answers, add a [dpo] table\n"
+              : "") +
+         explain_shape(error.where, error.object, config.data.columns, has_chat_format(config.data, model_folder));
 }
 
 /// One source for each weight, or one of all the files. `problems` gets a line for each entry that is wrong.
@@ -108,8 +139,12 @@ std::vector<SourceFiles> find_files(const Config& config, const fs::path& model_
     if (sources.empty() || weighted) sources.push_back({.weight = weighted ? entry.weight.value_or(1) : 1});
     try {
       const std::string where = fmt::format("{}: {}", config.origin(key_of(use)), key_of(use));
-      for (const fs::path& path : expand_glob(entry.path, where))
-        sources.back().files.push_back(identify_file(path, config.data));
+      for (const fs::path& path : expand_glob(entry.path, where)) {
+        const InputFile& file = sources.back().files.emplace_back(identify_file(path, config.data));
+        if (config.data.pairs && file.kind != FileKind::examples)
+          throw InputError(R"({}: [dpo] needs records with "chosen" and "rejected"; give those, or remove [dpo])",
+                           path.string());
+      }
     } catch (const ShapeError& error) {
       problems.push_back(explain(error, config, model_folder));
     } catch (const InputError& error) {
@@ -125,14 +160,15 @@ class DataOpener {
   DataOpener(const Config& config, const DataContext& context, bool has_text)
       : config_(&config), context_(&context), opener_(config, context, has_text) {}
 
-  std::shared_ptr<const Dataset> open(std::span<const SourceFiles> sources, Use use) {
+  void open(std::span<const SourceFiles> sources, Use use, Data& into) {
     const DataConfig& data = config_->data;
     DataSummary summary;
     Digest fingerprint;
-    std::vector<Rows> rows;
+    Digest pairs_key;
+    const auto rows = std::make_shared<std::vector<Rows>>();
     std::vector<double> weights;
     for (const SourceFiles& files : sources) {
-      Source source = opener_.open(files.files, packing_for(use));
+      Source source = opener_.open(files.files, packing_for(use), {data.validation_split, use == Use::validation});
       const std::int64_t samples =
           stream_rows(source.stream_tokens, data.sequence_length, use == Use::validation) + source.packing.rows;
       check(source, samples, files, use);
@@ -145,8 +181,10 @@ class DataOpener {
       weights.push_back(files.weight);
       int documents = separates ? max_examples_per_row : 1;
       if (context_->mode != DataMode::inspect) {
-        rows.emplace_back(std::move(source.files), data.sequence_length, context_->vocab_size, use == Use::validation);
-        if (separates) documents = rows.back().limit_documents_per_row();
+        pairs_key.add(source.files.pieces.filename().string());
+        rows->emplace_back(std::move(source.files), data.sequence_length, context_->vocab_size, use == Use::validation);
+        if (separates) documents = rows->back().limit_documents_per_row();
+        if (data.pairs) summary.pairs += rows->back().pair_count();
       }
       summary.examples_per_row = std::max(summary.examples_per_row, documents);
     }
@@ -154,9 +192,15 @@ class DataOpener {
       summary.samples = std::min(summary.samples, data.validation_samples);
     }
     if (context_->mode != DataMode::inspect) summary.fingerprint = fingerprint.hex();
-    auto dataset = std::make_shared<MixedDataset>(std::move(summary), std::move(rows), weights, *config_, use);
-    if (use == Use::validation && context_->mode != DataMode::inspect) require_a_label(*dataset);
-    return dataset;
+    summary.pairs_key = pairs_key.add(summary.samples).hex();
+    const auto in_order = std::make_shared<MixedDataset>(summary, rows, weights, *config_, Use::validation);
+    if (use == Use::train) {
+      into.train = std::make_shared<MixedDataset>(summary, rows, weights, *config_, use);
+      into.train_once = in_order;
+    } else {
+      if (context_->mode != DataMode::inspect) require_a_label(*in_order);
+      into.validation = in_order;
+    }
   }
 
   [[nodiscard]] const Findings& findings() const { return findings_; }
@@ -230,6 +274,16 @@ class DataOpener {
           odd->path.string() +
           ": it starts like JSON, and is trained as plain text; to have its records read, end its name in .jsonl");
     }
+    const double split = config_->data.validation_split;
+    if (split > 0 && !source.estimated && counts.examples == 0 && source.stream_tokens < 2) {
+      throw InputError("{}: data.validation_split = {} {} of {}; {} it, or give data.validation files of their own",
+                       config_->origin("data.validation_split"), split,
+                       use == Use::train ? "leaves nothing to train on" : "happens to hold out nothing", name,
+                       use == Use::train ? "lower" : "raise");
+    }
+    if (split > 0 && use == Use::validation && std::ranges::count(files.files, FileKind::tokens, &InputFile::kind) > 0)
+      notices_.emplace_back("data.validation_split holds out the end of each token file, whatever its content");
+    if (config_->data.pairs && counts.examples > 0) return check_pairs(source, name);
     const bool all_left_out =
         source.findings.count(Finding::bad_answer) + source.findings.count(Finding::needs_media) > 0 && samples == 0;
     if (!source.estimated && (counts.examples > 0 || all_left_out) && counts.label_free == counts.examples) {
@@ -260,6 +314,22 @@ class DataOpener {
     }
   }
 
+  void check_pairs(const Source& source, const std::string& name) {
+    const PackingCounts& counts = source.packing;
+    const std::string too_long = fmt::format(
+        "are longer than a row, which holds both answers, each with its prompt; data.sequence_length = {} "
+        "would hold all",
+        source.findings.longest_example);
+    for (const auto& [count, why] :
+         {std::pair(counts.truncated, too_long), {counts.label_free, "have an answer with no token to train on"}}) {
+      if (count == 0) continue;
+      const std::string some =
+          fmt::format("{}: {}{} of {} pairs", name, source.estimated ? "about " : "", count, counts.examples);
+      if (counts.rows == 0 && !source.estimated) throw InputError("{} {}", some, why);
+      notices_.push_back(fmt::format("{} are left out, since they {}", some, why));
+    }
+  }
+
   const Config* config_;
   const DataContext* context_;
   SourceOpener opener_;
@@ -279,8 +349,12 @@ Data open_data(const Config& config, const DataContext& context) {
   expect(!config.data.train.empty() && config.data.sequence_length > 0, "the config was checked");
   std::vector<std::string> problems;
   const std::vector<SourceFiles> train = find_files(config, context.model_folder, Use::train, problems);
-  const std::vector<SourceFiles> validation = find_files(config, context.model_folder, Use::validation, problems);
+  std::vector<SourceFiles> validation = find_files(config, context.model_folder, Use::validation, problems);
   if (!problems.empty()) throw InputError("{}", fmt::join(problems, "\n"));
+  if (config.data.validation_split > 0) {
+    std::vector<InputFile>& all = validation.emplace_back().files;
+    for (const SourceFiles& source : train) all.insert(all.end(), source.files.begin(), source.files.end());
+  }
   // Even where only token files are read, the tokenizer is copied beside the trained model.
   if (const std::string& tokenizer = config.data.tokenizer; !tokenizer.empty() && tokenizer != "bytes") {
     if (!has_tokenizer_files(tokenizer)) {
@@ -296,10 +370,11 @@ Data open_data(const Config& config, const DataContext& context) {
       std::ranges::any_of(train, &SourceFiles::has_text) || std::ranges::any_of(validation, &SourceFiles::has_text);
   DataOpener opener(config, context, data.has_text);
   try {
-    data.train = opener.open(train, Use::train);
+    opener.open(train, Use::train, data);
+    data.added_tokens.assign(opener.findings().added_tokens.begin(), opener.findings().added_tokens.end());
     data.end_tokens.assign(opener.findings().end_tokens.begin(), opener.findings().end_tokens.end());
     data.used_alpaca_prompt = opener.traits().used_alpaca_prompt;
-    if (!validation.empty()) data.validation = opener.open(validation, Use::validation);
+    if (!validation.empty()) opener.open(validation, Use::validation, data);
   } catch (const ShapeError& error) {
     throw InputError("{}", explain(error, config, context.model_folder));
   }
@@ -308,7 +383,7 @@ Data open_data(const Config& config, const DataContext& context) {
   return data;
 }
 
-std::map<std::string, std::string> guess_columns(const Config& config, const fs::path& model_folder) {
+DataGuess guess_data(const Config& config, const fs::path& model_folder) {
   try {
     for (const auto* sources : {&config.data.train, &config.data.validation}) {
       for (const DataSource& source : *sources) {
@@ -316,7 +391,11 @@ std::map<std::string, std::string> guess_columns(const Config& config, const fs:
       }
     }
   } catch (const ShapeError& error) {
-    return data::guess_columns(error.object, has_chat_format(config.data, model_folder));
+    DataGuess guess{guess_columns(error.object, has_chat_format(config.data, model_folder)), is_pair(error.object)};
+    if (guess.pairs)
+      std::erase_if(guess.columns,
+                    [](const auto& column) { return column.second == "chosen" || column.first == column.second; });
+    return guess;
   } catch (const InputError&) {
     return {};  // Opening the data will say what is wrong.
   }

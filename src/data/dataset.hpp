@@ -24,6 +24,12 @@ struct Row {
   std::int32_t* real_tokens = nullptr;  ///< If given, a row that ends in padding says here how many come before that.
 };
 
+/// Where in its row a pair lies: the chosen example up to `middle`, and the rejected one from there.
+struct PairPlace {
+  std::int32_t begin = 0, middle = 0, end = 0;
+  std::int64_t number = 0;  ///< Among the dataset's pairs, whatever the order of the rows.
+};
+
 /// What is known of a dataset once it is open.
 struct DataSummary {
   std::int64_t samples = 0;  ///< Rows in one epoch.
@@ -31,6 +37,8 @@ struct DataSummary {
   int examples_per_row = 1;  ///< The most in any row; if `estimated`, the most that there could be.
   bool estimated = false;    ///< Whether samples and tokens are estimates. Only in DataMode::inspect.
   std::string fingerprint;   ///< Of the content, whatever the files' names and times. Empty in DataMode::inspect.
+  std::int64_t pairs = 0;
+  std::string pairs_key;  ///< Another one wherever a number stands for another pair.
 };
 
 /// Rows by their number. Any number of threads may read at once.
@@ -49,6 +57,9 @@ class Dataset {
   virtual void read(std::int64_t sample, const Row& row) const = 0;
   /// How many labels read() would give, without reading the tokens.
   [[nodiscard]] virtual std::int64_t label_count(std::int64_t sample) const = 0;
+  /// Likewise how many of its positions are padding.
+  [[nodiscard]] virtual std::int64_t padding(std::int64_t /*sample*/) const { return 0; }
+  [[nodiscard]] virtual std::vector<PairPlace> pairs(std::int64_t /*sample*/) const { return {}; }
 
   [[nodiscard]] std::int64_t samples() const { return summary().samples; }
   [[nodiscard]] std::int64_t tokens() const { return summary().tokens; }
@@ -62,7 +73,7 @@ enum class DataMode : std::uint8_t {
 };
 
 struct DataContext {
-  std::filesystem::path model_folder;  ///< Empty without model.from.
+  std::filesystem::path model_folder;  ///< With the model's tokenizer; empty without model.from.
   std::int64_t vocab_size = 0;         ///< The model's.
   std::vector<std::int32_t> eos_ids;   ///< From the model's config; the first serves where the tokenizer names none.
   DataMode mode = DataMode::check;
@@ -71,11 +82,13 @@ struct DataContext {
 
 struct Data {
   std::shared_ptr<const Dataset> train;
-  std::shared_ptr<const Dataset> validation;  ///< Null without data.validation.
+  std::shared_ptr<const Dataset> train_once;  ///< Each of its rows once, as validation data has them.
+  std::shared_ptr<const Dataset> validation;  ///< Null if there is none.
   std::vector<std::string> notices;           ///< Truncated and label-free examples, and the like.
   bool has_text = false;                      ///< Whether any file needs the tokenizer.
   std::int64_t longest_example = 0;           ///< In tokens, of those that were read.
   std::vector<std::int32_t> end_tokens;       ///< Those that end trained answers.
+  std::vector<std::int32_t> added_tokens;     ///< The tokenizer's added tokens that training's records come to.
   bool used_alpaca_prompt = false;
 
   [[nodiscard]] int examples_per_row() const {
@@ -86,7 +99,12 @@ struct Data {
 /// Opens data.train and data.validation. Many processes, on many nodes, may call it at once.
 Data open_data(const Config& config, const DataContext& context);
 
-/// The data.columns that would read the config's files; empty if they need none, or if none would.
-std::map<std::string, std::string> guess_columns(const Config& config, const std::filesystem::path& model_folder);
+/// What would read the config's files.
+struct DataGuess {
+  std::map<std::string, std::string> columns;  ///< Empty if they need none, or if none would do.
+  bool pairs = false;
+};
+
+DataGuess guess_data(const Config& config, const std::filesystem::path& model_folder);
 
 }  // namespace zt

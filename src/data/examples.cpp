@@ -13,20 +13,69 @@ ChunkEncoder::ChunkEncoder(const Tokenization& tokenization)
 
 TokenizedChunk ChunkEncoder::encode(const Chunk& chunk, const InputFile& file) {
   result_ = {.file = chunk.file};
-  if (file.kind == FileKind::text) add_text(chunk.text, chunk.starts_file, chunk.ends_file);
+  const Side& side = tokenization_->side;
+  if (file.kind == FileKind::text && side.is_all()) {
+    add_text(chunk.text, chunk.starts_file, chunk.ends_file);
+  } else if (file.kind == FileKind::text) {
+    const std::string own = side.paragraphs_of(chunk.text);
+    if (!own.empty() || !chunk.starts_file || !chunk.ends_file) add_text(own, chunk.starts_file, chunk.ends_file);
+  }
   for (const Chunk::Place& place : chunk.records) {
     const std::string where = fmt::format("{}:{}", file.path.native(), place.line);
-    result_.findings.begin_record(chunk.file, place.line);
     const jinja::Value object =
         parse_object(std::string_view(chunk.text).substr(place.begin, place.end - place.begin), where);
-    const Record record = read_record(object, tokenization_->data, file.kind, where, result_.findings);
+    if (Findings ignored; !side.is_all() && !side.takes(read(object, file.kind, where, ignored))) continue;
+    result_.findings.begin_record(chunk.file, place.line);
+    const std::vector<Record> records = read(object, file.kind, where, result_.findings);
     try {
-      add_record(record);
+      records.size() == 1 ? add_record(records.front()) : add_pair(records.front(), records.back());
     } catch (const InputError& error) {
       throw InputError("{}: {}", where, error.what());
     }
   }
+  if (file.kind != FileKind::text) note_added_tokens();
   return std::move(result_);
+}
+
+std::vector<Record> ChunkEncoder::read(const jinja::Value& object, FileKind kind, std::string_view where,
+                                       Findings& findings) const {
+  std::vector<Record> records;
+  if (tokenization_->data.pairs) {
+    std::ranges::move(read_pair(object, tokenization_->data, where, findings), std::back_inserter(records));
+  } else {
+    records.push_back(read_record(object, tokenization_->data, kind, where, findings));
+  }
+  return records;
+}
+
+void ChunkEncoder::note_added_tokens() {
+  if (spec_ == nullptr) return;
+  std::vector<bool> seen(spec_->spellings.size());
+  for (const FlaggedToken token : result_.tokens) {
+    if (token_of(token) < std::ssize(seen)) seen[token_of(token)] = true;
+  }
+  for (const auto& [id, token] : spec_->added_tokens) {
+    if (seen[id]) result_.findings.added_tokens.insert(id);
+  }
+}
+
+/// The cache tells a pair only by its examples' order, so each answer must come to exactly one.
+void ChunkEncoder::add_pair(const Record& chosen, const Record& rejected) {
+  if (std::holds_alternative<LeftOut>(chosen)) return;
+  const std::size_t first = result_.tokens.size();
+  add_record(chosen);
+  const std::size_t length = result_.tokens.size() - first;
+  add_record(rejected);
+  const auto both = std::span(result_.tokens).subspan(first);
+  const auto examples = std::ranges::count_if(both, [](FlaggedToken token) { return (token & begins_flag) != 0; });
+  if (length == 0 || length == both.size()) throw InputError("one of its sides is empty; mend or remove the line");
+  if (examples != 2) {
+    throw InputError(
+        "an answer of several turns comes to several examples here, and a pair has two; move the earlier turns to the "
+        "prompt, or leave data.split_turns out");
+  }
+  if (std::ranges::equal(both.first(length), both.subspan(length))) result_.findings.note(Finding::same_answers);
+  result_.findings.longest_example = std::max(result_.findings.longest_example, std::ssize(both));
 }
 
 void ChunkEncoder::add_record(const Record& record) {

@@ -28,7 +28,11 @@ class ChunkEncoder {
     std::vector<Encoder::Overlap> trained;
   };
 
+  [[nodiscard]] std::vector<Record> read(const jinja::Value& object, FileKind kind, std::string_view where,
+                                         Findings& findings) const;
   void add_record(const Record& record);
+  void add_pair(const Record& chosen, const Record& rejected);
+  void note_added_tokens();
   void add_text(std::string_view text, bool starts, bool ends);
   void add_completion(const Completion& completion, bool plain);
   void add_conversation(const Conversation& conversation);

@@ -75,6 +75,8 @@ std::string_view wording_of(Finding finding) {
              "beside a tool call belong in its reasoning, or in the next answer";
     case Finding::broken_arguments:
       return "a tool call's arguments are not JSON, and are trained as they are {0}; mend or remove the record";
+    case Finding::same_answers:
+      return "the chosen and the rejected answer come to the same tokens {}, so the pair teaches nothing";
     case Finding::empty_answer:
       return "an answer is empty, which teaches the model to say nothing {0}; fill in or remove the record";
   }
@@ -116,6 +118,7 @@ void Findings::add(const Findings& later) {
   records += later.records;
   longest_example = std::max(longest_example, later.longest_example);
   end_tokens.insert(later.end_tokens.begin(), later.end_tokens.end());
+  added_tokens.insert(later.added_tokens.begin(), later.added_tokens.end());
   corrected |= later.corrected;
 }
 
@@ -166,6 +169,7 @@ std::string Findings::to_json() const {
   return format_json({{"records", records},
                       {"longest_example", longest_example},
                       {"end_tokens", end_tokens},
+                      {"added_tokens", added_tokens},
                       {"corrected", corrected},
                       {"found", found}});
 }
@@ -176,6 +180,7 @@ Findings Findings::from_json(std::string_view text) {
   json.at("records").get_to(findings.records);
   json.at("longest_example").get_to(findings.longest_example);
   json.at("end_tokens").get_to(findings.end_tokens);
+  findings.added_tokens = json.value("added_tokens", findings.end_tokens);
   json.at("corrected").get_to(findings.corrected);
   for (const Json& item : json.at("found"))
     findings.tallies_[{item.at(0), item.at(1)}] = {item.at(2), item.at(3), item.at(4)};

@@ -37,6 +37,7 @@ enum class Finding : std::uint8_t {
   moved_words,
   broken_arguments,
   empty_answer,
+  same_answers,
 };
 
 class Findings {
@@ -63,6 +64,7 @@ class Findings {
   std::int64_t records = 0;
   std::int64_t longest_example = 0;  ///< In tokens.
   std::set<Token> end_tokens;        ///< Those that end trained answers, and that a server must stop on.
+  std::set<Token> added_tokens;      ///< The tokenizer's added tokens that the records come to.
   /// Whether marks or fields were heeded that earlier versions passed over, and so gave other tokens for.
   bool corrected = false;
 

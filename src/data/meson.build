@@ -37,6 +37,7 @@ data_cold_sources = files(
   'files/held_file.cpp',
   'files/inputs.cpp',
   'findings.cpp',
+  'holdout.cpp',
   'preview.cpp',
   'records/columns.cpp',
   'records/fields.cpp',

@@ -11,8 +11,12 @@ constexpr std::size_t window_examples = 16384;
 
 }  // namespace
 
-Packer::Packer(std::int64_t sequence_length, Packing packing, std::function<void(const Piece&)> place)
-    : sequence_length_(sequence_length), packing_(packing), place_(std::move(place)) {}
+Packer::Packer(std::int64_t sequence_length, Packing packing, bool pairs, std::function<void(const Piece&)> place)
+    : sequence_length_(sequence_length),
+      packing_(packing),
+      pairs_(pairs),
+      items_per_row_(max_examples_per_row / (pairs ? 2 : 1)),
+      place_(std::move(place)) {}
 
 void Packer::add(std::int64_t part, std::span<const FlaggedToken> tokens) {
   if (part != example_.part) {
@@ -41,58 +45,82 @@ void Packer::add(std::int64_t part, std::span<const FlaggedToken> tokens) {
 void Packer::end_example() {
   if (example_tokens_ == 0) return;
   example_.positions = static_cast<std::int32_t>(std::min(example_tokens_ - 1, sequence_length_));
-  ++counts_.examples;
-  if (example_lost_labels_) ++counts_.truncated;
-  if (example_.labels == 0) ++counts_.label_free;
-  if (example_.labels > 0 || packing_ == Packing::none) waiting_.push_back(example_);
+  if (pairs_) {
+    take_half_of_pair();
+  } else {
+    ++counts_.examples;
+    if (example_lost_labels_) ++counts_.truncated;
+    if (example_.labels == 0) ++counts_.label_free;
+    if (example_.labels > 0 || packing_ == Packing::none) waiting_.push_back({example_});
+  }
   example_ = {.part = example_.part};
   example_tokens_ = 0;
   example_lost_labels_ = false;
   if (waiting_.size() == window_examples) pack_waiting();
 }
 
+void Packer::take_half_of_pair() {
+  if (!chosen_) {
+    chosen_ = example_;
+    return;
+  }
+  const Item pair{*chosen_, example_};
+  chosen_.reset();
+  ++counts_.examples;
+  if (pair.positions() > sequence_length_) {
+    ++counts_.truncated;
+  } else if (pair.first.labels == 0 || example_.labels == 0) {
+    ++counts_.label_free;
+  } else {
+    waiting_.push_back(pair);
+  }
+}
+
 std::int64_t Packer::assign_in_order() {
   std::int64_t rows = 0;
   std::int64_t room = 0;
-  int examples = 0;
-  for (Piece& piece : waiting_) {
-    if (packing_ == Packing::none || piece.positions > room || examples == max_examples_per_row) {
+  int items = 0;
+  for (Item& item : waiting_) {
+    if (packing_ == Packing::none || item.positions() > room || items == items_per_row_) {
       ++rows;
       room = sequence_length_;
-      examples = 0;
+      items = 0;
     }
-    piece.row = rows - 1;
-    room -= piece.positions;
-    ++examples;
+    item.row = rows - 1;
+    room -= item.positions();
+    ++items;
   }
   return rows;
 }
 
 std::int64_t Packer::assign_tightly() {
-  std::ranges::stable_sort(waiting_, std::greater<>(), &Piece::positions);
+  std::ranges::stable_sort(waiting_, std::greater<>(), &Item::positions);
   std::set<std::pair<std::int64_t, std::int64_t>> rooms;  // Free positions, and the row that has them.
-  std::vector<int> examples;
-  for (Piece& piece : waiting_) {
+  std::vector<int> items;
+  for (Item& item : waiting_) {
     std::int64_t room = sequence_length_;
-    if (const auto fitting = rooms.lower_bound({piece.positions, 0}); fitting != rooms.end()) {
+    if (const auto fitting = rooms.lower_bound({item.positions(), 0}); fitting != rooms.end()) {
       room = fitting->first;
-      piece.row = fitting->second;
+      item.row = fitting->second;
       rooms.erase(fitting);
     } else {
-      piece.row = std::ssize(examples);
-      examples.push_back(0);
+      item.row = std::ssize(items);
+      items.push_back(0);
     }
-    if (++examples[piece.row] < max_examples_per_row) rooms.emplace(room - piece.positions, piece.row);
+    if (++items[item.row] < items_per_row_) rooms.emplace(room - item.positions(), item.row);
   }
-  std::ranges::stable_sort(waiting_, {}, &Piece::row);
-  return std::ssize(examples);
+  std::ranges::stable_sort(waiting_, {}, &Item::row);
+  return std::ssize(items);
 }
 
 void Packer::pack_waiting() {
   const std::int64_t rows = packing_ == Packing::tight ? assign_tightly() : assign_in_order();
-  for (Piece& piece : waiting_) {
-    piece.row += counts_.rows;
-    place_(piece);
+  for (Item& item : waiting_) {
+    item.first.row = counts_.rows + item.row;
+    place_(item.first);
+    if (!item.second) continue;
+    item.second->row = item.first.row;
+    place_(*item.second);
   }
   counts_.rows += rows;
   waiting_.clear();

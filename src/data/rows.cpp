@@ -22,7 +22,7 @@ std::int64_t offset_of(const ShardLayout& layout, std::int64_t token) {
   throw InputError(
       "{}: token {} has id {}, outside the model's vocabulary of {}; use the model that it was tokenized "
       "for, or raise model.vocab_size{}",
-      file.path.string(), index, id, vocab_size,
+      file.path.string(), file.skipped_tokens + index, id, vocab_size,
       file.layout.kind == ShardKind::headerless ? ", or check data.token_dtype" : "");
 }
 
@@ -119,7 +119,7 @@ void Rows::read_stream(std::int64_t first, std::span<std::int32_t> into, std::sp
       mark_delimiters(file, into.first(count), marks);
       if (const HeldFile* index = indexes_[part]) {
         index->peek([&](std::span<const std::byte> bytes) {
-          mark_documents(bytes, file.layout.width, within, marks.first(count));
+          mark_documents(bytes, file.layout.width, file.skipped_tokens + within, marks.first(count));
         });
       }
       marks = marks.subspan(count);
@@ -129,11 +129,12 @@ void Rows::read_stream(std::int64_t first, std::span<std::int32_t> into, std::sp
   }
 }
 
-std::vector<Piece> Rows::pieces_of(std::int64_t index) const {
+std::vector<Piece> Rows::pieces_of(std::int64_t index, std::int64_t* first) const {
   std::span<const Piece> found;
   pieces_->peek([&](std::span<const std::byte> bytes) {
     const std::span all(reinterpret_cast<const Piece*>(bytes.data()), static_cast<std::size_t>(files_.piece_count));
     found = std::ranges::equal_range(all, index - stream_rows_, {}, &Piece::row);
+    if (first != nullptr) *first = found.data() - all.data();
   });
   std::vector<Piece> pieces(found.size());
   pieces_->peek([&](std::span<const std::byte>) { std::ranges::copy(found, pieces.begin()); });
@@ -215,6 +216,25 @@ std::int64_t Rows::label_count(std::int64_t index) const {
   std::int64_t labels = 0;
   for (const Piece& piece : pieces_of(index)) labels += piece.labels;
   return labels;
+}
+
+std::int64_t Rows::padding(std::int64_t index) const {
+  if (index < stream_rows_) return sequence_length_ - label_count(index);
+  std::int64_t left = sequence_length_;
+  for (const Piece& piece : pieces_of(index)) left -= piece.positions;
+  return left;
+}
+
+std::vector<PairPlace> Rows::pairs(std::int64_t index) const {
+  std::int64_t first = 0;
+  const std::vector<Piece> pieces = pieces_of(index, &first);
+  std::vector<PairPlace> places;
+  for (std::int64_t at = 0; at + 1 < std::ssize(pieces); at += 2) {
+    const std::int32_t begin = places.empty() ? 0 : places.back().end;
+    const std::int32_t middle = begin + pieces[at].positions;
+    places.push_back({begin, middle, middle + pieces[at + 1].positions, (first + at) / 2});
+  }
+  return places;
 }
 
 }  // namespace zt::data

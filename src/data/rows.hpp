@@ -26,6 +26,7 @@ struct TokenFile {
   ShardLayout layout;
   Boundaries boundaries = Boundaries::ignored;
   Token delimiter = 0;
+  std::int64_t skipped_tokens = 0;  ///< Before those that `layout` describes.
 };
 
 /// Reads the first `count` ids of a file, and throws as Rows::read would if one is outside the vocabulary.
@@ -52,6 +53,10 @@ class Rows {
   [[nodiscard]] std::int64_t count() const { return stream_rows_ + example_rows_; }
   void read(std::int64_t index, const Row& row) const;
   [[nodiscard]] std::int64_t label_count(std::int64_t index) const;
+  [[nodiscard]] std::int64_t padding(std::int64_t index) const;
+  /// Of examples that were packed as pairs.
+  [[nodiscard]] std::int64_t pair_count() const { return files_.piece_count / 2; }
+  [[nodiscard]] std::vector<PairPlace> pairs(std::int64_t index) const;
   /// The most documents that a row will have. Where not all rows can be looked at, it leaves room, and holds rows to
   /// that.
   int limit_documents_per_row();
@@ -62,7 +67,8 @@ class Rows {
   void read_stream(std::int64_t first, std::span<std::int32_t> into, std::span<std::int32_t> marks) const;
   void count_positions(std::span<std::int32_t> marks) const;
   void read_examples(std::span<const Piece> pieces, const Row& row) const;
-  [[nodiscard]] std::vector<Piece> pieces_of(std::int64_t index) const;
+  /// `first`, if given, gets the number of the first of them.
+  std::vector<Piece> pieces_of(std::int64_t index, std::int64_t* first = nullptr) const;
 
   Files files_;
   std::int64_t sequence_length_;

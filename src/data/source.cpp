@@ -116,10 +116,8 @@ SourceOpener::SourceOpener(const Config& config, const DataContext& context, boo
 
 /// Null for `bytes`. The files are parsed only if something has to be tokenized.
 const TokenizerTexts* SourceOpener::tokenizer_texts() {
-  const fs::path location = tokenizer_location(*data_, context_->model_folder);
-  if (location.empty()) return nullptr;
   try {
-    if (!texts_) texts_ = read_tokenizer_texts(location);
+    if (!texts_) texts_ = read_run_tokenizer(*data_, context_->model_folder);
   } catch (const InputError&) {
     if (has_text_) throw;
   }
@@ -136,6 +134,7 @@ const Tokenization& SourceOpener::tokenization() {
     }
     tokenization_.emplace(tokenizer, *data_, context_->eos_ids);
   }
+  tokenization_->side = side_;
   return *tokenization_;
 }
 
@@ -148,11 +147,14 @@ std::optional<std::string> SourceOpener::key_of_input(Group group) {
       settings.add(texts->tokenizer.text).add(texts->settings.text).add(texts->special_tokens.text);
       settings.add(texts->model_config.text).add(texts->chat_template.text);
       for (const Token id : context_->eos_ids) settings.add(id);
+      for (const AddedToken& token : texts->new_tokens) settings.add(token.content).add(token.special ? "special" : "");
     }
     settings_hash_ = settings.hex();
   }
   Digest key;
   key.add("tokens").add(settings_hash_);
+  if (!side_.is_all()) key.add(side_.is_held_out ? "held out" : "kept").add(fmt::to_string(side_.held_out_share));
+  if (data_->pairs) key.add("pairs");
   if (holds_examples(group)) {
     for (const auto& [role, format] : data_->chat) key.add(role).add(format.prefix).add(format.suffix);
     key.add(environment_variable("SOURCE_DATE_EPOCH").value_or(""));
@@ -183,7 +185,7 @@ std::optional<std::string> SourceOpener::key_of(Group group) {
 
 std::string SourceOpener::key_of_rows(const Digest& example_hashes, Packing packing) const {
   return Digest()
-      .add("rows")
+      .add(data_->pairs ? "rows of pairs" : "rows")
       .add(example_hashes.hex())
       .add(data_->sequence_length)
       .add(static_cast<std::int64_t>(packing))
@@ -296,6 +298,10 @@ TokenFile SourceOpener::open_shard(const InputFile& file, Source& source) {
   std::optional<TokenDType> dtype = data_->token_dtype;
   if (!dtype && context_->vocab_size <= uint16_ids) dtype = TokenDType::uint16;
   TokenFile shard{file.path, read_shard_layout(file.path, dtype)};
+  const Range own = side_.stretch_of(shard.layout.tokens);
+  shard.skipped_tokens = own.begin;
+  shard.layout.offset_bytes += own.begin * bytes_of(shard.layout.width);
+  shard.layout.tokens = own.size();
   if (data_->separate_documents) find_boundaries(shard);
   source.stream_tokens += shard.layout.tokens;
   source.has_headerless_file |= shard.layout.kind == ShardKind::headerless;
@@ -316,7 +322,7 @@ void SourceOpener::pack(const Digest& example_hashes, Packing packing, Source& s
       write(std::as_bytes(std::span(pieces)));
       pieces.clear();
     };
-    Packer packer(data_->sequence_length, packing, [&](const Piece& piece) { pieces.push_back(piece); });
+    Packer packer(data_->sequence_length, packing, data_->pairs, [&](const Piece& piece) { pieces.push_back(piece); });
     std::vector<FlaggedToken> block;
     for (std::int64_t part = 0; part < std::ssize(source.files.examples); ++part) {
       const TokenFile& examples = source.files.examples[part];
@@ -401,7 +407,7 @@ void SourceOpener::inspect_groups(std::span<const Group> groups, Packing packing
                                       : std::max(inspected_bytes_per_file, inspected_bytes / text.files);
   const bool examples_known = recall_examples(groups, packing, source);
   FullestRow fullest;
-  Packer packer(data_->sequence_length, packing, [&](const Piece& piece) { fullest.add(piece); });
+  Packer packer(data_->sequence_length, packing, data_->pairs, [&](const Piece& piece) { fullest.add(piece); });
   std::int64_t packed_tokens = 0;
   for (const Group group : groups) {
     if (holds_tokens(group)) open_shard(group.front(), source);
@@ -428,7 +434,8 @@ void SourceOpener::inspect_groups(std::span<const Group> groups, Packing packing
   source.examples_per_row = scale != 1 && packing != Packing::none ? max_examples_per_row : fullest.examples;
 }
 
-Source SourceOpener::open(std::span<const InputFile> files, Packing packing) {
+Source SourceOpener::open(std::span<const InputFile> files, Packing packing, Side side) {
+  side_ = side;
   const std::vector<Group> groups = group_files(files);
   Source source;
   if (context_->mode == DataMode::inspect) {

@@ -35,7 +35,7 @@ class SourceOpener {
   /// Without `has_text`, a tokenizer serves only for checks, and need not be there.
   SourceOpener(const Config& config, const DataContext& context, bool has_text);
 
-  Source open(std::span<const InputFile> files, Packing packing);
+  Source open(std::span<const InputFile> files, Packing packing, Side side);
 
  private:
   using Group = std::span<const InputFile>;
@@ -67,6 +67,7 @@ class SourceOpener {
   const DataConfig* data_;
   const DataContext* context_;
   bool has_text_;
+  Side side_;  ///< Of the source that is being opened.
   Cache cache_;
   std::int64_t scan_budget_bytes_;
   std::optional<TokenizerTexts> texts_;

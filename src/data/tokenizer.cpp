@@ -55,11 +55,6 @@ std::optional<Token> named_token(const TokenizerSpec* spec, const std::string& n
 
 namespace data {
 
-fs::path tokenizer_location(const DataConfig& data, const fs::path& model_folder) {
-  if (data.tokenizer == "bytes") return {};
-  return data.tokenizer.empty() ? model_folder : fs::path(data.tokenizer);
-}
-
 NamedText read_template(const fs::path& file) {
   NamedText named = read_if_present(file);
   if (valid_utf8_length(named.text) < named.text.size()) {
@@ -78,6 +73,19 @@ TokenizerTexts read_tokenizer_texts(const fs::path& file_or_folder) {
           read_if_present(folder / "config.json"),
           read_template(folder / "chat_template.jinja"),
           read_template(folder / "additional_chat_templates" / "tool_use.jinja")};
+}
+
+std::optional<TokenizerTexts> read_run_tokenizer(const DataConfig& data, const fs::path& model_folder) {
+  const fs::path location = data.tokenizer.empty() ? model_folder : fs::path(data.tokenizer);
+  if (location.empty() || data.tokenizer == "bytes") return std::nullopt;
+  TokenizerTexts texts = read_tokenizer_texts(location);
+  if (data.new_tokens.empty()) return texts;
+  // What the chat format writes is special, so that no message can forge it. All else is meant to stand in messages.
+  std::string format = data.chat_template.empty() ? "" : read_template(data.chat_template).text;
+  for (const auto& [role, around] : data.chat) format += around.prefix + '\0' + around.suffix + '\0';
+  for (const std::string& token : data.new_tokens)
+    texts.new_tokens.push_back({.content = token, .special = format.find(token) != std::string::npos});
+  return texts;
 }
 
 }  // namespace data
@@ -101,6 +109,14 @@ bool Tokenizer::is_special(Token token) const {
   return !is_bytes() && spec_->added_tokens.contains(token) && spec_->added_tokens.at(token).special;
 }
 
+std::optional<Token> Tokenizer::added_token(std::string_view spelling) const {
+  if (is_bytes()) return std::nullopt;
+  for (const auto& [id, token] : spec_->added_tokens) {
+    if (token.content == spelling) return id;
+  }
+  return std::nullopt;
+}
+
 std::vector<Token> Tokenizer::encode(std::string_view text) const {
   if (!is_bytes()) require_utf8(text);
   std::vector<Token> tokens = is_bytes() ? std::vector<Token>{} : spec_->prefix;
@@ -121,8 +137,8 @@ std::string Tokenizer::bytes_of(Token token) const {
 }
 
 Tokenizer open_tokenizer(const DataConfig& data, const fs::path& model_folder) {
-  const fs::path location = tokenizer_location(data, model_folder);
-  return location.empty() ? Tokenizer::bytes() : Tokenizer::load(location);
+  const std::optional<TokenizerTexts> texts = read_run_tokenizer(data, model_folder);
+  return texts ? Tokenizer::parse(*texts) : Tokenizer::bytes();
 }
 
 bool has_tokenizer_files(const fs::path& file_or_folder) {

@@ -36,6 +36,7 @@ class Tokenizer {
   [[nodiscard]] std::optional<Token> eos() const;
   [[nodiscard]] bool has_chat_template() const;
   [[nodiscard]] bool is_special(Token token) const;
+  [[nodiscard]] std::optional<Token> added_token(std::string_view spelling) const;
 
   /// The tokenizer's own prefix, then the text. A special token's spelling becomes that token.
   [[nodiscard]] std::vector<Token> encode(std::string_view text) const;

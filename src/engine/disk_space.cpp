@@ -34,6 +34,7 @@ Sizes sizes_of(const Job& job) {
         (group.trainable ? sizes.checkpoint_bytes : sizes.shared_bytes) += placement.elements.size() * bytes;
     }
   }
+  if (job.config.checkpoint.keep_best) sizes.export_bytes *= 2;
   return sizes;
 }
 
@@ -114,19 +115,20 @@ std::optional<DiskShortage> disk_shortage(const Job& job, bool fresh) {
     return DiskShortage{
         certain,
         fmt::format(
-            "{}: its disk has {} of free space, and the run {} {}, for {} of {} at once{} and a final model of {}; "
+            "{}: its disk has {} of free space, and the run {} {}, for {} of {} at once{} and {} of {}; "
             "free some space, {}choose another run.output_dir",
             folder.string(), format_bytes(*free), certain ? "needs" : "may come to need",
             format_bytes(static_cast<std::int64_t>(need)), counted(at_once, "checkpoint"),
             format_bytes(sizes.checkpoint_bytes),
             sizes.shared_bytes > 0 ? fmt::format(", {} of frozen tensors", format_bytes(sizes.shared_bytes)) : "",
-            format_bytes(sizes.export_bytes), at_once > 2 ? "set checkpoint.keep = 1, or " : "or ")};
+            config.keep_best ? "a best and a final model" : "a final model", format_bytes(sizes.export_bytes),
+            at_once > 2 ? "set checkpoint.keep = 1, or " : "or ")};
   };
   const bool counts_steps = config.every > 0 && (config.from.empty() || !saved.empty());
   const std::int64_t saves = 1 + (counts_steps ? ((job.last_step - 1) / config.every) - (done / config.every) : 0);
   // Those who keep all checkpoints often move them away, or stop the run early.
   if (auto found = shortage(config.keep == 0 ? 1 : saves, true)) return found;
-  return shortage(saves + (config.every_minutes > 0 ? std::max(config.keep, 1) : 0), false);
+  return shortage(saves + (config.every_minutes > 0 || config.keep_best ? std::max(config.keep, 1) : 0), false);
 }
 
 }  // namespace zt

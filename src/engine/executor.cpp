@@ -40,6 +40,7 @@ void Executor::execute(const Compute& compute) {
                             .parameters = parameters_};
   call.batch.loss_sum = actions_->loss_sum;
   call.batch.balance_sums = actions_->balance_sums;
+  call.batch.preference.reward_sums = actions_->reward_sums;
   call.batch.sampling = actions_->sampling;
   replay_key_.assign({static_cast<std::uintptr_t>(compute.unit.value), static_cast<std::uintptr_t>(compute.phase)});
   const Segments& segments = call.batch.segments;

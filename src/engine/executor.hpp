@@ -22,6 +22,7 @@ struct StepActions {
   std::function<void(const Update&)> update;
   NextToken sampling;
   double* balance_sums = nullptr;
+  double* reward_sums = nullptr;
 };
 
 /// Runs programs, one instruction after another. It decides nothing: the plan has.

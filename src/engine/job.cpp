@@ -5,14 +5,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "checkpoint/hub/hub.hpp"
-#include "checkpoint/model_folder.hpp"
 #include "data/files/inputs.hpp"
-#include "data/tokenizer.hpp"
 #include "engine/cuda/cuda_device.hpp"
 #include "engine/divisibility.hpp"
 #include "engine/speed_notices.hpp"
-#include "models/models.hpp"
+#include "engine/starting_model.hpp"
+#include "engine/untrained_tokens.hpp"
 #include "plan/verify/verify.hpp"
 #include "support/text.hpp"
 
@@ -35,24 +33,15 @@ bool passes(Problems& problems, const Check& check) {
   }
 }
 
-/// A model that starts at random must end its text as the run's tokenizer does, not as its family's first model did.
-TokenIds tokenizer_ids(const Config& config) {
-  if (!config.model.from.empty()) return {};
-  TokenIds ids;
-  try {
-    const Tokenizer tokenizer = open_tokenizer(config.data, {});
-    if (const auto bos = tokenizer.bos()) ids["bos_token_id"] = *bos;
-    if (const auto eos = tokenizer.eos()) ids["eos_token_id"] = *eos;
-  } catch (const InputError&) {
-    // Token files need no tokenizer, and for text open_data says what is wrong with it.
-    return {};
-  }
-  return ids;
-}
-
 /// PEFT loads an adapter onto the base as its own config.json describes it.
-std::optional<std::string> adapter_notice(const Job& job) {
-  if (!job.config.lora) return std::nullopt;
+std::optional<std::string> adapter_notice(const Job& job, const Implied& implied) {
+  if (!job.config.lora && job.source.adapter.empty()) return std::nullopt;
+  if (!job.config.lora) {
+    return fmt::format(
+        "the adapter in {} is merged into its base, and all weights train; with a [lora] table, only its "
+        "factors would",
+        job.source.adapter.string());
+  }
   std::vector<std::string> keys;
   if (job.config.lora->base_dtype == BaseDType::nf4) keys.emplace_back("lora.base_dtype");
   for (const auto& [key, value] : job.config.model.keys) {
@@ -60,7 +49,7 @@ std::optional<std::string> adapter_notice(const Job& job) {
     Config without = job.config;
     without.model.keys.erase(key);
     Problems ignored;
-    const std::optional<Model> base = build_model(without, job.model_folder, ignored, {});
+    const std::optional<Model> base = build_model(without, job.source.folder, ignored, implied);
     if (!base || base->config_json != job.model.config_json) keys.push_back("model." + key);
   }
   if (keys.empty()) return std::nullopt;
@@ -72,42 +61,39 @@ std::optional<std::string> adapter_notice(const Job& job) {
                                                           : "with the config.json in final/");
 }
 
-bool open_model(Job& job, Fetch fetch, Problems& problems) {
-  const ModelConfig& wanted = job.config.model;
-  if (!wanted.from.empty()) {
-    try {
-      job.model_folder = locate_model(wanted.from, fetch);
-    } catch (const InputError& error) {
-      problems.add(job.config.origin("model.from"), error.what());
-      return false;
-    }
+void check_weights(Job& job, Problems& problems) {
+  const Config& config = job.config;
+  const StartingWeights weights(job.source, job.model);
+  const bool may_grow = !config.data.new_tokens.empty() || config.model.keys.contains("vocab_size");
+  append(job.notices, weights.check(config.model, may_grow, problems));
+  job.has_weights = true;
+  for (Parameter& parameter : job.model.parameters) {
+    NamedTensor& tensor = parameter.parts.front();
+    if (config.lora && weights.replaces(tensor)) tensor.with_adapter = true;
   }
-  std::optional<Model> model;
-  if (!passes(problems,
-              [&] { model = build_model(job.config, job.model_folder, problems, tokenizer_ids(job.config)); }) ||
-      !model)
-    return false;
-  job.model = std::move(*model);
+  const std::vector<StoredTensor> carried = weights.base().carried();
+  for (const StoredTensor& tensor : carried) job.carried_bytes += tensor.bytes.size();
+  if (job.carried_bytes == 0) return;
+  job.notices.push_back(
+      fmt::format("only the language model trains; {} of other tensors, such as {:.80}, go into final/ unchanged",
+                  format_bytes(job.carried_bytes), carried.front().name));
+}
+
+bool open_model(Job& job, Fetch fetch, Problems& problems) {
+  std::optional<StartingModel> start = describe_start(job.config, fetch, problems);
+  if (!start) return false;
+  job.source = start->source;
+  job.model = std::move(start->model);
   append(job.notices, job.model.notices);
-  if (job.model_folder.empty()) return true;
-  for (const std::optional<std::string>& notice : {notice_if_incomplete(job.model_folder), adapter_notice(job)}) {
+  const fs::path& folder = job.source.folder;
+  if (folder.empty()) return true;
+  for (const std::optional<std::string>& notice : {notice_if_incomplete(folder), adapter_notice(job, start->implied)}) {
     if (notice) job.notices.push_back(*notice);
   }
   passes(problems, [&] {
-    if (fetch == Fetch::small_files && awaits_weights(job.model_folder)) {
-      job.notices.push_back(hub_id_of(job.model_folder)
-                                ? "the model's weights are fetched when training starts, and checked then"
-                                : job.model_folder.string() + " has no weights yet, which training needs");
-    } else {
-      const ModelFolder weights(job.model_folder, job.model.files);
-      append(job.notices, weights.check(job.model.parameters, wanted, problems));
-      for (const StoredTensor& tensor : weights.carried()) job.carried_bytes += tensor.bytes.size();
-      if (job.carried_bytes > 0) {
-        job.notices.push_back(
-            fmt::format("only the language model trains; {} of other tensors, such as {:.80}, go into final/ unchanged",
-                        format_bytes(job.carried_bytes), weights.carried().front().name));
-      }
-    }
+    if (fetch == Fetch::weights || !awaits_weights(folder)) return check_weights(job, problems);
+    job.notices.push_back(hub_id_of(folder) ? "the model's weights are fetched when training starts, and checked then"
+                                            : folder.string() + " has no weights yet, which training needs");
   });
   return true;
 }
@@ -149,6 +135,17 @@ std::int64_t last_step_of(const Config& config, const Dataset& train) {
   return static_cast<std::int64_t>(std::ceil(steps * (1 - 1e-14)));
 }
 
+void check_start_step(const Job& job) {
+  const LrScheduleConfig& schedule = job.config.lr_schedule;
+  const std::int64_t end = schedule.total_steps.value_or(job.last_step);
+  if (schedule.start_step < end) return;
+  throw InputError(
+      "{}: lr_schedule.start_step = {} leaves the schedule no steps, since it ends at step {}; {} counts from the "
+      "first step of all, so raise it",
+      job.config.origin("lr_schedule.start_step"), schedule.start_step, end,
+      schedule.total_steps ? "lr_schedule.total_steps" : "run.steps");
+}
+
 }  // namespace
 
 Job prepare_job(const JobRequest& request) {
@@ -157,6 +154,7 @@ Job prepare_job(const JobRequest& request) {
   job.config = request.config_text
                    ? load_config_text(*request.config_text, request.config, request.world_size, problems)
                    : load_config(request.config, request.world_size, problems);
+  if (request.amend) request.amend(job.config);
   const Config& config = job.config;
   check_allowed_changes(request.allowed_changes, problems);
   const bool config_is_sound = problems.empty();
@@ -172,8 +170,7 @@ Job prepare_job(const JobRequest& request) {
   if (has_model && config.is_usable("data")) {
     // A job that will be refused anyway must not first tokenize its corpus.
     const DataMode mode = problems.empty() ? request.data_mode : DataMode::inspect;
-    passes(problems,
-           [&] { job.data = open_data(config, {job.model_folder, job.model.vocab_size, job.model.eos_ids, mode}); });
+    passes(problems, [&] { job.data = open_data(config, job.data_context(mode)); });
   } else if (config.is_usable("data")) {
     check_data_paths(config, problems);
   }
@@ -186,10 +183,12 @@ Job prepare_job(const JobRequest& request) {
   }
   verify(job.plan, job.compiled);
   job.last_step = last_step_of(config, *job.data.train);
+  check_start_step(job);
   append(job.notices, config_notices(config, world_size_of(config)));
   append(job.notices, speed_notices(config, job.compiled));
   append(job.notices, job.plan.notices);
   append(job.notices, job.data.notices);
+  if (const std::optional<std::string> notice = untrained_tokens_notice(job)) job.notices.push_back(*notice);
   return job;
 }
 

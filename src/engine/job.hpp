@@ -4,10 +4,12 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "checkpoint/starting_weights.hpp"
 #include "config/load.hpp"
 #include "data/dataset.hpp"
 #include "graph/compile.hpp"
@@ -19,17 +21,21 @@ namespace zt {
 
 struct Job {
   Config config;
-  std::filesystem::path model_folder;  ///< Empty for a random start.
+  ModelSource source;
   Model model;
   Data data;
   CompiledModel compiled;
   Plan plan;
   std::int64_t last_step = 0;      ///< run.steps, or what run.epochs comes to.
   std::int64_t carried_bytes = 0;  ///< Of the tensors in the model's files that only pass on to its export.
+  bool has_weights = false;        ///< A dry-run may do without.
   std::vector<std::string> notices;
 
   [[nodiscard]] bool cuda() const { return compiled.options.gpu.has_value(); }
   [[nodiscard]] const ModelProfile& profile() const { return compiled.profile; }
+  [[nodiscard]] DataContext data_context(DataMode mode) const {
+    return {source.tokenizer, model.vocab_size, model.eos_ids, mode};
+  }
 };
 
 struct JobRequest {
@@ -39,7 +45,8 @@ struct JobRequest {
   std::vector<std::string> allowed_changes;
   /// DataMode::inspect makes it a dry-run, which may plan for GPUs that this machine does not have.
   DataMode data_mode = DataMode::inspect;
-  int local_world_size = 0;  ///< 0 for launch.nproc_per_node.
+  int local_world_size = 0;            ///< 0 for launch.nproc_per_node.
+  std::function<void(Config&)> amend;  ///< If given, it changes the config once that is loaded.
 };
 
 /// Checks config, model and data, and makes and verifies the plan. It reads no weights, and writes nothing but the

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "checkpoint/model_folder.hpp"
 #include "engine/cuda/cuda_device.hpp"
 #include "engine/doctor/kernel_check.hpp"
 #include "engine/executor.hpp"
@@ -38,7 +37,7 @@ void compare_ranks(const Job& job, Session& session, Facts flags) {
                {{"config", to_toml(shared)},
                 {"kind of device", job.cuda() ? "cuda" : "cpu"},
                 {"model's config.json", job.model.config_json},
-                {"model's weights", job.model_folder.empty() ? "none" : ModelFolder(job.model_folder).fingerprint()},
+                {"model's weights", job.has_weights ? StartingWeights(job.source, job.model).fingerprint() : "none"},
                 {"training data", job.data.train->fingerprint()},
                 {"validation data", job.data.validation ? job.data.validation->fingerprint() : "none"}});
   session.compare(flags);

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "config/lr_schedule.hpp"
 #include "data/chat/format.hpp"
 #include "engine/verdict.hpp"
 #include "support/json.hpp"
@@ -15,27 +16,33 @@ RunDescription describe_run(const Job& job, std::int64_t schedule_steps) {
   Config resolved = job.config;
   resolved.lr_schedule.total_steps = schedule_steps;
   std::string tokenizer = job.config.data.tokenizer;
-  if (tokenizer.empty()) tokenizer = job.model_folder.empty() ? "bytes" : job.model_folder.string();
+  if (tokenizer.empty()) tokenizer = job.source.folder.empty() ? "bytes" : job.source.tokenizer.string();
   RunDescription run{.config_toml = to_toml(resolved),
                      .model_config = job.model.config_json,
                      .data_fingerprint = job.data.train->fingerprint(),
                      .schedule_steps = schedule_steps,
                      .dtype = job.config.precision.dtype,
                      .lora = job.config.lora,
-                     .model_from = job.config.model.from,
-                     .model_folder = job.model_folder.string(),
+                     .model_from = job.source.base_name,
+                     .model_folder = job.source.folder.string(),
                      .tokenizer = tokenizer};
   run.chat_template =
-      data::template_to_export(job.config.data, job.model_folder, job.data.used_alpaca_prompt, job.data.end_tokens);
+      data::template_to_export(job.config.data, job.source.tokenizer, job.data.used_alpaca_prompt, job.data.end_tokens);
   if (job.config.model.keys.contains("eos_token_id"))
     run.end_tokens.assign(job.model.eos_ids.begin(), job.model.eos_ids.end());
   run.end_tokens.insert(run.end_tokens.end(), job.data.end_tokens.begin(), job.data.end_tokens.end());
+  if (job.config.data.new_tokens.empty()) return run;
+  const Tokenizer grown = open_tokenizer(job.config.data, job.source.tokenizer);
+  for (const std::string& token : job.config.data.new_tokens) {
+    const Token id = grown.added_token(token).value_or(0);
+    run.new_tokens.push_back({token, id, grown.is_special(id)});
+  }
   return run;
 }
 
 /// A line for each key of the model's config.json that is no longer as the checkpoint has it.
 std::string model_file_changes(const Job& job, const RunDescription& saved) {
-  if (job.model_folder.empty()) return "";
+  if (job.source.folder.empty()) return "";
   const Json before = parse_json(saved.model_config, "the checkpoint's model_config");
   const Json now = parse_json(job.model.config_json, "the model's config");
   std::set<std::string> keys;
@@ -50,7 +57,7 @@ std::string model_file_changes(const Job& job, const RunDescription& saved) {
     const auto shown = [&](const Json& side) { return side.contains(key) ? format_json(side.at(key)) : "nothing"; };
     if (shown(before) == shown(now) || (before.contains(key) && now.contains(key) && before[key] == now[key])) continue;
     lines += fmt::format("{}: for {} it has {}, but the saved run has {}\n",
-                         (job.model_folder / "config.json").string(), key, shown(now), shown(before));
+                         (job.source.folder / "config.json").string(), key, shown(now), shown(before));
   }
   return lines;
 }
@@ -91,6 +98,18 @@ void refuse_changes(const Job& job, const RunDescription& run, const Config& sav
       lines, job.config.run.output_dir.string(), flags);
 }
 
+/// A branch with other settings is a new run, whose schedule spans its own length.
+bool keeps_schedule(const Job& job, const Config& saved, bool resumes) {
+  return resumes || resume_conflicts(saved, job.config).empty();
+}
+
+/// All that decides which labels a validation scores.
+std::string validation_data_of(const Job& job) {
+  const Dataset* const data = job.data.validation.get();
+  if (data == nullptr) return "";
+  return fmt::format("{}, {} x {}", data->fingerprint(), data->samples(), job.config.data.sequence_length);
+}
+
 }  // namespace
 
 void check_start(const Job& job, const Checkpoint& checkpoint, bool resumes) {
@@ -121,11 +140,37 @@ void check_schedule(const Job& job, const Checkpoint& checkpoint, const std::str
       config.origin(config.run.steps ? "run.steps" : "run.epochs"), end, job.last_step, command, job.last_step);
 }
 
+Rates decide_rates(const Job& job, const Checkpoint* checkpoint, bool resumes) {
+  const Config& config = job.config;
+  const LrScheduleConfig& schedule = config.lr_schedule;
+  Rates rates{schedule.total_steps.value_or(job.last_step)};
+  if (checkpoint != nullptr) {
+    const Config saved = load_saved_config(checkpoint->run().config_toml, checkpoint->folder().string());
+    const std::int64_t step = checkpoint->state().step;
+    if (keeps_schedule(job, saved, resumes)) {
+      rates.schedule_steps = schedule.total_steps.value_or(checkpoint->run().schedule_steps);
+    } else if (const double rate = learning_rate(config, step + 1, rates.schedule_steps);
+               step > 0 && !config.is_set("lr_schedule.start_step") && rate < config.optimizer.lr) {
+      rates.notices.push_back(
+          fmt::format("the schedule counts from step 0, so step {} starts at a rate of {:.3g}, and not at optimizer.lr "
+                      "= {}; to begin the schedule at the checkpoint, set lr_schedule.start_step = {}",
+                      step + 1, rate, config.optimizer.lr, step));
+    }
+  }
+  if (rates.schedule_steps < job.last_step && schedule.type != LrScheduleType::constant) {
+    rates.notices.push_back(
+        fmt::format("the learning rate reaches lr_schedule.min_lr at step {} and stays there until step {}; to stretch "
+                    "the schedule, set lr_schedule.total_steps = {}{}",
+                    rates.schedule_steps, job.last_step, job.last_step,
+                    resumes ? ", and pass --allow-change lr_schedule.total_steps" : ""));
+  }
+  return rates;
+}
+
 RunStart decide_start(const Job& job, const RunFolder& folder, const std::vector<std::string>& allowed_changes,
                       const std::string& command) {
   const Config& config = job.config;
   RunStart start{.state = {.loss_scale = first_loss_scale(config.precision)}};
-  std::int64_t schedule_steps = job.last_step;
   if (const std::optional<Checkpoint>& checkpoint = folder.start()) {
     const Config saved = load_saved_config(checkpoint->run().config_toml, checkpoint->folder().string());
     const bool same_data = checkpoint->run().data_fingerprint == job.data.train->fingerprint();
@@ -147,21 +192,17 @@ RunStart decide_start(const Job& job, const RunFolder& folder, const std::vector
       start.state.samples_consumed = 0;
       start.notices.emplace_back("the data differs from the checkpoint's, so it is read from its beginning");
     }
-    // A branch with other settings is a new run, whose schedule spans its own length.
-    if (folder.resumes() || resume_conflicts(saved, config).empty()) {
-      check_schedule(job, *checkpoint, command);
-      schedule_steps = checkpoint->run().schedule_steps;
-    }
+    if (keeps_schedule(job, saved, folder.resumes())) check_schedule(job, *checkpoint, command);
   }
-  schedule_steps = config.lr_schedule.total_steps.value_or(schedule_steps);
-  if (schedule_steps < job.last_step && config.lr_schedule.type != LrScheduleType::constant) {
-    start.notices.push_back(
-        fmt::format("the learning rate reaches lr_schedule.min_lr at step {} and stays there until step {}; to stretch "
-                    "the schedule, set lr_schedule.total_steps = {}{}",
-                    schedule_steps, job.last_step, job.last_step,
-                    folder.resumes() ? ", and pass --allow-change lr_schedule.total_steps" : ""));
+  Validations& validations = start.state.validations;
+  if (!folder.resumes() || validations.data != validation_data_of(job)) {
+    if (folder.resumes() && validations.best_step && (config.checkpoint.keep_best || config.run.patience > 0))
+      start.notices.emplace_back("the validation data has changed, so the search for the best model starts anew");
+    validations = {validation_data_of(job)};
   }
-  start.description = describe_run(job, schedule_steps);
+  const Rates rates = decide_rates(job, folder.start() ? &*folder.start() : nullptr, folder.resumes());
+  start.notices.insert(start.notices.end(), rates.notices.begin(), rates.notices.end());
+  start.description = describe_run(job, rates.schedule_steps);
   return start;
 }
 

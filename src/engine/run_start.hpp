@@ -24,6 +24,14 @@ void check_start(const Job& job, const Checkpoint& checkpoint, bool resumes);
 /// The advice starts with `command`.
 void check_schedule(const Job& job, const Checkpoint& checkpoint, const std::string& command);
 
+struct Rates {
+  std::int64_t schedule_steps = 0;  ///< The step at which the schedule ends.
+  std::vector<std::string> notices;
+};
+
+/// For a job that goes on from `checkpoint`, or if that is null, starts anew.
+Rates decide_rates(const Job& job, const Checkpoint* checkpoint, bool resumes);
+
 /// Throws an InputError if resuming would make the folder's run another run, but for the keys in `allowed_changes`.
 RunStart decide_start(const Job& job, const RunFolder& folder, const std::vector<std::string>& allowed_changes,
                       const std::string& command);

@@ -34,10 +34,10 @@ void Trainer::share_weights() { executor_.run(memory_.stage().share, {}, {}); }
 Trainer::Report* Trainer::own_report() const { return reinterpret_cast<Report*>(reports_on_device_.get()) + rank_; }
 
 std::int64_t Trainer::begin_program(HostBatch batch, double loss_scale) {
-  const std::int64_t labels = batch.labels;
+  const std::int64_t terms = batch.terms;
   batches_.upload(std::move(batch), loss_scale);
   device_.kernels().run(ZeroArgs{{own_report(), DType::u8, sizeof(Report)}});
-  return labels;
+  return terms;
 }
 
 Trainer::Report Trainer::agree(double squares_on_host) {
@@ -59,7 +59,8 @@ Trainer::Report Trainer::agree(double squares_on_host) {
   device_.download(reports_on_device_.get(), std::as_writable_bytes(std::span(reports_)));
   Report total;
   for (const Report& report : reports_) {
-    for (const auto field : {&Report::loss_sum, &Report::squares, &Report::balance, &Report::load})
+    for (const auto field :
+         {&Report::loss_sum, &Report::squares, &Report::balance, &Report::load, &Report::reward, &Report::preferred})
       total.*field += report.*field;
     total.squares += report.squares_on_host;
     for (const auto field :
@@ -72,7 +73,7 @@ Trainer::Report Trainer::agree(double squares_on_host) {
 
 HostBatch Trainer::batch_of_next_step(const RunState& state) {
   const auto read = [this](std::pair<std::int64_t, std::int64_t> from) {
-    return batches_.read(*job_.data.train, from.first, from.second);
+    return batches_.read(*job_.data.train, from.first, from.second, train_references_);
   };
   const std::pair wanted(state.samples_consumed, state.step + 1);
   HostBatch batch = read_ahead_.valid() && read_ahead_from_ == wanted ? read_ahead_.get() : read(wanted);
@@ -83,16 +84,19 @@ HostBatch Trainer::batch_of_next_step(const RunState& state) {
 }
 
 StepResult Trainer::step(RunState& state, double lr) {
-  const std::int64_t labels = begin_program(batch_of_next_step(state), state.loss_scale);
-  StepResult result{.loss_scale = state.loss_scale};
+  HostBatch rows = batch_of_next_step(state);
+  StepResult result{.loss_scale = state.loss_scale, .real_tokens = rows.real_tokens};
+  const std::int64_t terms = begin_program(std::move(rows), state.loss_scale);
   const auto agree_on_step = [&] {
     const Report total = agree(optimizer_.add_squares(&own_report()->squares));
-    result.verdict = labels == 0
+    result.verdict = terms == 0
                          ? verdict_without_labels()
-                         : judge_step(job_.config, state, total.loss_sum / static_cast<double>(labels), total.squares);
+                         : judge_step(job_.config, state, total.loss_sum / static_cast<double>(terms), total.squares);
     const auto routed_rows = static_cast<double>(job_.config.batch.global_size * std::max(job_.model.routed_layers, 1));
     result.balance_loss = total.balance / routed_rows;
     result.busiest_expert = total.load / routed_rows;
+    result.reward_margin = total.reward / static_cast<double>(terms);
+    result.reward_accuracy = total.preferred / static_cast<double>(terms);
     result.requests = {.stop = total.stop > 0, .save = total.save > 0};
     result.counts = {static_cast<std::int64_t>(total.peak_bytes), static_cast<std::int64_t>(total.allocations)};
     result.peak_rss_bytes = static_cast<std::int64_t>(total.peak_rss_bytes);
@@ -104,42 +108,79 @@ StepResult Trainer::step(RunState& state, double lr) {
     if (!result.verdict.skipped) orthogonaliser_.run(batch);
   };
   executor_.run(memory_.stage().train,
-                {&own_report()->loss_sum, agree_on_step, optimize, orthogonalise, optimize, {}, &own_report()->balance},
+                {&own_report()->loss_sum,
+                 agree_on_step,
+                 optimize,
+                 orthogonalise,
+                 optimize,
+                 {},
+                 &own_report()->balance,
+                 &own_report()->reward},
                 hooks_.observer);
   optimizer_.finish();
   state = after_step(job_.config, state, result.verdict);
   return result;
 }
 
-Trainer::Report Trainer::evaluate(const Dataset& dataset, std::int64_t first_sample, std::int64_t& labels) {
-  labels += begin_program(batches_.read(dataset, first_sample, 0), 1);
+Trainer::Report Trainer::evaluate(const Dataset& dataset, std::int64_t first_sample, std::int64_t& terms,
+                                  std::span<const float> references) {
+  terms += begin_program(batches_.read(dataset, first_sample, 0, references), 1);
   Report total;
-  executor_.run(memory_.stage().evaluate, {&own_report()->loss_sum, [&] { total = agree(); }}, hooks_.observer);
+  executor_.run(
+      memory_.stage().evaluate,
+      {.loss_sum = &own_report()->loss_sum, .agree = [&] { total = agree(); }, .reward_sums = &own_report()->reward},
+      hooks_.observer);
   return total;
 }
 
 bool Trainer::gives_finite_loss(const RunState& state) {
   // In fp16 a sound model may overflow on one batch.
   constexpr int tries = 3;
-  std::int64_t labels = 0;
+  std::int64_t terms = 0;
   for (int batch = 0; batch < tries; ++batch) {
-    const std::int64_t before = labels;
-    const std::int64_t first = state.samples_consumed + ((batch - 1) * job_.config.batch.global_size);
-    if (std::isfinite(evaluate(*job_.data.train, first, labels).loss_sum) && labels > before) return true;
+    const std::int64_t before = terms;
+    const std::int64_t first =
+        std::max<std::int64_t>(state.samples_consumed + ((batch - 1) * job_.config.batch.global_size), 0);
+    if (std::isfinite(evaluate(*job_.data.train, first, terms).loss_sum) && terms > before) return true;
   }
-  return labels == 0;
+  return terms == 0;
 }
 
 std::optional<double> Trainer::validate() {
   const Dataset& dataset = *job_.data.validation;
   double loss_sum = 0;
-  std::int64_t labels = 0;
+  std::int64_t terms = 0;
   for (std::int64_t first = 0; first < dataset.samples(); first += job_.config.batch.global_size) {
-    const Report total = evaluate(dataset, first, labels);
+    const Report total = evaluate(dataset, first, terms, validation_references_);
     if (total.stop > 0) return std::nullopt;
     loss_sum += total.loss_sum;
   }
-  return loss_sum / static_cast<double>(labels);
+  return loss_sum / static_cast<double>(terms);
+}
+
+std::optional<std::vector<float>> Trainer::score(const Dataset& dataset) {
+  const Elements margins = batches_.margins();
+  const std::int64_t rows = job_.config.batch.global_size;
+  std::vector<float> scores(dataset.summary().pairs);
+  std::vector<float> by_slot(margins.count);
+  std::int64_t terms = 0;
+  for (std::int64_t first = 0; first < dataset.samples(); first += rows) {
+    device_.kernels().run(ZeroArgs{margins});
+    if (evaluate(dataset, first, terms).stop > 0) return std::nullopt;
+    // One rank has each margin, and the others a zero.
+    if (reports_.size() > 1) communicator_.wait(communicator_.all_reduce(Team::world, margins));
+    device_.download(margins.data, std::as_writable_bytes(std::span(by_slot)));
+    for (std::int64_t row = 0; row < rows; ++row) {
+      std::int64_t slot = row * job_.config.data.pairs_per_row();
+      for (const PairPlace& pair : dataset.pairs(first + row)) scores[pair.number] = by_slot[slot++];
+    }
+  }
+  return scores;
+}
+
+void Trainer::set_references(std::span<const float> train, std::span<const float> validation) {
+  train_references_ = train;
+  validation_references_ = validation;
 }
 
 }  // namespace zt

@@ -8,18 +8,19 @@
 
 #include "checkpoint/export.hpp"
 #include "checkpoint/finite.hpp"
-#include "checkpoint/model_folder.hpp"
 #include "checkpoint/saver.hpp"
 #include "config/lr_schedule.hpp"
 #include "engine/rank_devices.hpp"
+#include "engine/references.hpp"
 #include "engine/run_start.hpp"
 #include "engine/step_trace.hpp"
 #include "engine/trainer.hpp"
-#include "models/models.hpp"
 #include "report/progress/reporter.hpp"
 #include "support/clock.hpp"
+#include "support/folders.hpp"
 #include "support/log.hpp"
 #include "support/text.hpp"
+#include "support/wording.hpp"
 
 namespace zt {
 namespace {
@@ -39,7 +40,7 @@ double model_flops_per_step(const Job& job) {
 class TrainingLoop {
  public:
   TrainingLoop(const Job& job, Session& session, const TrainingOptions& options, const RunFolder& folder,
-               RunStart start, const RankDevices& devices)
+               RunStart start, std::optional<References> references, const RankDevices& devices)
       : job_(job),
         config_(job.config),
         session_(session),
@@ -47,6 +48,7 @@ class TrainingLoop {
         folder_(folder),
         start_(std::move(start)),
         state_(start_.state),
+        references_(std::move(references)),
         device_(*devices.device),
         communicator_(*devices.communicator),
         trainer_(
@@ -56,20 +58,26 @@ class TrainingLoop {
 
   int run() {
     announce();
-    load();
+    if (!load()) {
+      log_info("stopped before the first step; to start again, run the same command");
+      return exit_stopped;
+    }
     if (session_.rank() == 0) reporter_.emplace(ReporterOptions{config_.run.output_dir, state_.step, job_.last_step});
+    restore_best();
     // A stop request may have cut this step's validation short.
-    const bool validated = session_.broadcast(reporter_ && reporter_->validated(state_.step) ? "yes" : "no") == "yes";
-    bool stopping = folder_.resumes() && !validated && !validate_if_due();
+    const bool reported = session_.broadcast(reporter_ && reporter_->validated(state_.step) ? "yes" : "no") == "yes";
+    const bool validated = reported && state_.validations.last_step == state_.step;
+    const bool is_first = !folder_.resumes() || state_.step == 0;
+    bool stopping = !validated && (is_first ? config_.run.eval_at_start : validation_is_due()) && !validate();
     device_.take_counts();
     last_step_end_ = last_save_ = Clock::now();
-    while (!stopping && state_.step < job_.last_step) {
+    while (!stopping && !has_ended()) {
       const bool counts_to_save = config_.checkpoint.every > 0 && (state_.step + 1) % config_.checkpoint.every == 0;
       if (state_.step + 1 < job_.last_step && (counts_to_save || share_of_save_interval() > 0.9)) saver_->prepare();
       const Requests asked = take_step();
-      stopping = (asked.stop && state_.step < job_.last_step) || !validate_if_due();
+      stopping = (asked.stop && state_.step < job_.last_step) || (validation_is_due() && !validate());
       saver_->poll();
-      if (!stopping && state_.step < job_.last_step && (counts_to_save || asked.save)) {
+      if (!stopping && !has_ended() && (counts_to_save || asked.save)) {
         if (save_awaits_loss_) require_finite_loss();
         save(&Saver::save);
         // A rank may have written before it went on, and none may wait for its disk in a collective.
@@ -80,7 +88,7 @@ class TrainingLoop {
       }
     }
     finish_trace();
-    if (!folder_.resumes() || state_.step > start_.state.step) {
+    if (!is_resumed_state()) {
       require_finite_loss();
       save(&Saver::save_and_wait);
     }
@@ -88,10 +96,11 @@ class TrainingLoop {
     if (reporter_) {
       if (!stopping && state_.updates == 0)
         log_warning("every step was skipped, so the weights are still the first ones");
-      if (!stopping)
-        export_final(config_.run.output_dir, state_.step,
-                     {config_.precision.dtype, stores_transposed(job_.model.config_json),
-                      stores_experts_transposed(job_.model.config_json)});
+      if (!stopping && state_.step < job_.last_step) {
+        log_info(fmt::format("the run ends early, at run.patience: {} brought no new best",
+                             counted(state_.validations.since_best, "validation")));
+      }
+      if (!stopping) export_final(config_.run.output_dir, state_.step, export_options());
       reporter_->finish(stopping ? Ending::stopped : Ending::finished);
     }
     return stopping ? exit_stopped : exit_finished;
@@ -119,42 +128,74 @@ class TrainingLoop {
     }
   }
 
-  void load() {
+  void load_weights(const TensorSource* source) {
     session_.set_activity(RankPhase::loading, state_.step);
-    std::optional<ModelFolder> model_folder;
-    const TensorSource* source = nullptr;
-    if (folder_.start()) {
-      source = &*folder_.start();
-    } else if (!job_.model_folder.empty()) {
-      source = &model_folder.emplace(job_.model_folder, job_.model.files);
-    }
     trainer_.memory().load(source, start_.with_moments, config_.run.seed);
-    RunDescription& run = start_.description;
-    const FileNames& names = job_.model.files;
-    run.file_prefixes = names.usual_prefixes;
-    if (names.usually_sliced) run.file_slices = names.slices;
-    if (source != nullptr) {
-      const fs::path& run_dir = config_.run.output_dir;
-      run.file_prefixes = model_folder ? model_folder->prefixes() : folder_.start()->run().file_prefixes;
-      run.file_slices = model_folder ? model_folder->slices() : folder_.start()->run().file_slices;
-      if (session_.rank() == 0)
-        carried_ = model_folder ? Carried::from(*model_folder, run_dir) : Carried::from(*folder_.start(), run_dir);
-    }
-    saver_ = std::make_unique<Saver>(SaverOptions{.run_dir = config_.run.output_dir,
-                                                  .attempt = folder_.attempt(),
-                                                  .rank = session_.rank(),
-                                                  .world_size = session_.world_size(),
-                                                  .keep = config_.checkpoint.keep,
-                                                  .run = start_.description,
-                                                  .tensors = list_tensors(job_.profile().parameters),
-                                                  .pieces = saved_.pieces,
-                                                  .resumed = folder_.resumes() ? &*folder_.start() : nullptr,
-                                                  .carried = carried_.get(),
-                                                  .streams = config_.offload.optimizer != Tier::device});
     // No rank may wait in a collective, which can time out, for one that is still reading.
     session_.barrier();
     session_.set_activity(RankPhase::connecting, state_.step);
     trainer_.share_weights();
+  }
+
+  /// Returns false if a stop request cut it short.
+  bool load() {
+    const std::optional<Checkpoint>& checkpoint = folder_.start();
+    const bool scores_first = references_ && references_->need_first_model();
+    std::optional<StartingWeights> model;
+    if (job_.has_weights && (!checkpoint || scores_first)) model.emplace(job_.source, job_.model);
+    if (!checkpoint || scores_first) load_weights(model ? &*model : nullptr);
+    if (scores_first && !references_->complete(trainer_)) return false;
+    if (checkpoint) load_weights(&*checkpoint);
+    if (references_ && !references_->complete(trainer_)) return false;
+    if (references_) references_->hand_to(trainer_);
+    session_.set_activity(RankPhase::loading, state_.step);
+    open_saver(model && !checkpoint ? &model->base() : nullptr);
+    session_.barrier();
+    return true;
+  }
+
+  /// `folder` is what the weights came from, unless that is a checkpoint or nothing.
+  void open_saver(const ModelFolder* folder) {
+    const std::optional<Checkpoint>& checkpoint = folder_.start();
+    const fs::path& run_dir = config_.run.output_dir;
+    RunDescription& run = start_.description;
+    const FileNames& names = job_.model.files;
+    run.file_prefixes = names.usual_prefixes;
+    if (names.usually_sliced) run.file_slices = names.slices;
+    if (folder != nullptr || checkpoint) {
+      run.file_prefixes = checkpoint ? checkpoint->run().file_prefixes : folder->prefixes();
+      run.file_slices = checkpoint ? checkpoint->run().file_slices : folder->slices();
+    }
+    std::vector<std::shared_ptr<const Carried>> carried;
+    if (session_.rank() == 0) {
+      carried = {checkpoint ? Carried::from(carried_file_name, run_dir, *checkpoint)
+                            : Carried::written(carried_file_name, run_dir,
+                                               [&](const fs::path& path) {
+                                                 return folder != nullptr && folder->write_carried(path);
+                                               }),
+                 Carried::written(scores_file_name, run_dir, [&](const fs::path& path) {
+                   if (references_) references_->write(path);
+                   return references_.has_value();
+                 })};
+      std::erase(carried, nullptr);
+    }
+    saver_ = std::make_unique<Saver>(SaverOptions{.run_dir = run_dir,
+                                                  .attempt = folder_.attempt(),
+                                                  .rank = session_.rank(),
+                                                  .world_size = session_.world_size(),
+                                                  .keep = config_.checkpoint.keep,
+                                                  .run = run,
+                                                  .tensors = list_tensors(job_.profile().parameters),
+                                                  .pieces = saved_.pieces,
+                                                  .resumed = folder_.resumes() ? &*checkpoint : nullptr,
+                                                  .carried = carried,
+                                                  .streams = config_.offload.optimizer != Tier::device});
+  }
+
+  [[nodiscard]] bool has_ended() const { return state_.step >= job_.last_step || is_out_of_patience(config_, state_); }
+  [[nodiscard]] bool is_resumed_state() const { return folder_.resumes() && state_.step == start_.state.step; }
+  [[nodiscard]] ExportOptions export_options() const {
+    return {config_.precision.dtype, job_.model.files.transposed, job_.model.files.experts_transposed};
   }
 
   [[nodiscard]] double share_of_save_interval() const {
@@ -208,7 +249,12 @@ class TrainingLoop {
                       .peak_rss_bytes = result.peak_rss_bytes,
                       .skipped = result.verdict.skipped,
                       .without_labels = result.verdict.without_labels,
-                      .allocations = result.counts.allocations};
+                      .allocations = result.counts.allocations,
+                      .real_tokens = result.real_tokens};
+    if (config_.dpo) {
+      record.reward_margin = result.reward_margin;
+      record.reward_accuracy = result.reward_accuracy;
+    }
     if (config_.precision.dtype == DType::f16) record.loss_scale = result.loss_scale;
     if (job_.model.routed_layers > 0) {
       record.balance_loss = result.balance_loss;
@@ -222,14 +268,42 @@ class TrainingLoop {
     return result.requests;
   }
 
-  /// Returns false if a stop request cut it short.
-  bool validate_if_due() {
+  [[nodiscard]] bool validation_is_due() const {
     const std::int64_t every = config_.run.eval_every;
-    if (!job_.data.validation || (state_.step != job_.last_step && (every == 0 || state_.step % every != 0)))
-      return true;
+    return state_.step == job_.last_step || (every > 0 && state_.step % every == 0);
+  }
+
+  /// Returns false if a stop request cut it short.
+  bool validate() {
+    if (!job_.data.validation) return true;
     const std::optional<double> loss = trainer_.validate();
-    if (loss && reporter_) reporter_->validation(state_.step, *loss);
-    return loss.has_value();
+    if (!loss) return false;
+    if (reporter_) reporter_->validation(state_.step, *loss);
+    if (!note_validation(state_.validations, state_.step, *loss) || !config_.checkpoint.keep_best) return true;
+    // With its checkpoint first, best/ is never of a step that a resume goes back on, and can be written again.
+    if (!is_resumed_state()) save(&Saver::save_and_wait);
+    save_awaits_loss_ = false;
+    write_best(state_.step);
+    return true;
+  }
+
+  void write_best(std::int64_t step) {
+    session_.set_activity(RankPhase::saving, state_.step);
+    if (session_.rank() == 0) export_best(config_.run.output_dir, step, export_options());
+    session_.barrier();
+  }
+
+  /// A kill may have come between the best checkpoint and its export, or checkpoint.keep_best may be new.
+  void restore_best() {
+    const fs::path& run_dir = config_.run.output_dir;
+    const std::optional<std::int64_t> step = state_.validations.best_step;
+    if (!config_.checkpoint.keep_best || !step) return;
+    const auto holds = [&](bool on_rank_0) { return session_.broadcast(on_rank_0 ? "yes" : "no") == "yes"; };
+    if (holds(best_is_of(run_dir, *step))) return;
+    if (holds(is_present(checkpoint_folder(run_dir, *step)))) return write_best(*step);
+    log_notice(
+        fmt::format("the best model so far, of step {}, was not kept, so best/ is the best from here on", *step));
+    state_.validations = {state_.validations.data};
   }
 
   /// For a state that no next step will put to the test before it is saved.
@@ -254,11 +328,11 @@ class TrainingLoop {
   const RunFolder& folder_;
   RunStart start_;
   RunState state_;
+  std::optional<References> references_;
   Device& device_;
   Communicator& communicator_;
   Trainer trainer_;
   SavedPieces saved_;
-  std::unique_ptr<Carried> carried_;
   std::unique_ptr<Saver> saver_;
   bool save_awaits_loss_ = false;
   std::optional<Reporter> reporter_;  ///< On rank 0.
@@ -294,26 +368,29 @@ int train(const Job& job, Session& session, const TrainingOptions& options) {
   RunStart start = decide_start(job, folder, options.allowed_changes, options.command);
 
   const std::int64_t done = start.state.step;
-  const bool finished =
-      done >= job.last_step && session.rank() == 0 && final_is_current(output_dir, done, config.precision.dtype);
+  const bool gave_up = is_out_of_patience(config, start.state);
+  const bool finished = (done >= job.last_step || gave_up) && session.rank() == 0 &&
+                        final_is_current(output_dir, done, config.precision.dtype);
   if (session.broadcast(finished ? "yes" : "no") == "yes") {
     if (finished) {
       log_info(
-          fmt::format("{} is already finished, at step {}; its model is in final/. Raise run.steps to continue it, "
+          fmt::format("{} is already finished, at step {}; its model is in final/. Raise {} to continue it, "
                       "or start anew with --fresh",
-                      output_dir.string(), done));
+                      output_dir.string(), done, gave_up ? "run.patience" : "run.steps"));
     }
     return exit_finished;
   }
 
   // Whatever can still refuse the job comes before the folder changes.
+  std::optional<References> references;
+  if (config.dpo) references.emplace(job, folder.start() ? &*folder.start() : nullptr, folder.resumes());
   if (const std::optional<std::int64_t> free_bytes = devices.device->free_bytes())
     options.check_free_memory(*free_bytes);
   session.barrier();
 
   folder.begin(start.description, options.job_names);
   log_to_file(output_dir / "logs" / fmt::format("rank-{}.log", session.rank()), session.rank() == 0);
-  TrainingLoop loop(job, session, options, folder, std::move(start), devices);
+  TrainingLoop loop(job, session, options, folder, std::move(start), std::move(references), devices);
   try {
     return loop.run();
   } catch (const InputError& error) {

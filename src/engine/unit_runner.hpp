@@ -23,12 +23,14 @@ struct MicroBatch {
   const std::int32_t* positions = nullptr;  ///< [tokens]; 0 at the start of each segment.
   Segments segments;
   const std::uint64_t* row_keys = nullptr;    ///< [rows], for dropout.
-  const float* gradient_scale = nullptr;      ///< The loss scale over the step's number of labels.
+  const float* gradient_scale = nullptr;      ///< The loss scale over the step's number of labels, or of pairs.
   double* loss_sum = nullptr;                 ///< The head adds its labels' losses here.
   NextToken sampling;                         ///< For a compiled unit.
   const std::int32_t* real_tokens = nullptr;  ///< [rows]: how many come before the padding.
   const float* row_gradient_scale = nullptr;  ///< The loss scale over the step's number of rows.
   double* balance_sums = nullptr;  ///< Routed layers add their rows' balance losses here, and next to it their loads.
+  PreferenceArgs preference;       ///< Under DPO, but for its beta and its loss_sum.
+  std::int64_t pair_slots = 0;     ///< Of the global batch.
 };
 
 /// Where a parameter is during one call. Both may be somewhere else in the next.

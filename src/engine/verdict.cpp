@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "checkpoint/finite.hpp"
 
@@ -55,6 +56,20 @@ RunState after_step(const Config& config, RunState state, const Verdict& verdict
     state.steps_since_scale_change = 0;
   }
   return state;
+}
+
+bool note_validation(Validations& validations, std::int64_t step, double loss) {
+  if (std::exchange(validations.last_step, step) == step) return false;
+  if (!std::isfinite(loss) || (validations.best_step && loss >= validations.best_loss)) {
+    ++validations.since_best;
+    return false;
+  }
+  validations = {validations.data, step, step, loss, 0};
+  return true;
+}
+
+bool is_out_of_patience(const Config& config, const RunState& state) {
+  return config.run.patience > 0 && state.validations.since_best >= config.run.patience;
 }
 
 }  // namespace zt

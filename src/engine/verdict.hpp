@@ -29,4 +29,9 @@ Verdict verdict_without_labels();
 /// The state once that step is over.
 RunState after_step(const Config& config, RunState state, const Verdict& verdict);
 
+/// Takes in a validation of `step`. Returns whether it is the best so far.
+bool note_validation(Validations& validations, std::int64_t step, double loss);
+
+bool is_out_of_patience(const Config& config, const RunState& state);
+
 }  // namespace zt

@@ -12,12 +12,14 @@ namespace {
 /// Products lose speed on fewer rows than the least, and gain none on more than the most.
 std::int64_t loss_chunk_tokens(const Graph& head, const CompileOptions& options) {
   const auto is_per_token = [](const Node& node) {
-    return traits_of(node).reach == Reach::token || traits_of(node).reach == Reach::ranks;
+    return traits_of(node).reach != Reach::place && traits_of(node).reach != Reach::sequence;
   };
   expect(std::ranges::all_of(head.nodes, is_per_token), "a head's ops do not depend on a token's place in the batch");
   const std::int64_t tokens = options.own_tokens();
   if (options.loss_chunk_tokens > 0) return std::min(options.loss_chunk_tokens, tokens);
-  const ValueInfo& logits = head.values[head.nodes.back()[op::CrossEntropy::logits]];
+  const auto loss = std::ranges::find_if(
+      head.nodes, [](const Node& node) { return node.op.as<op::CrossEntropy>() || node.op.as<op::TokenLoss>(); });
+  const ValueInfo& logits = head.values[(*loss)[op::Loss::logits]];
   const std::int64_t least = ceil_div(options.gpu ? 1024 : 256, logits.shares);
   const std::int64_t most = ceil_div(options.gpu ? 8192 : 512, logits.shares);
   const std::int64_t budget_bytes = std::int64_t{options.gpu ? 1024 : 128} << 20;
@@ -31,8 +33,9 @@ CompiledUnit compile_unit(Graph graph, const Parameters& parameters, const Compi
   fuse_gates(graph);
   UnitDraft draft{.values = graph.values};
   add_evaluation(graph, draft);
-  // The head yields its loss and its gradients together.
-  draft.nodes[graph.is_head() ? Phase::backward : Phase::forward] = graph.nodes;
+  // The head yields its loss and its gradients together: chunk by chunk, unless the loss needs all chunks first.
+  const bool sweeps_twice = graph.is_head() && traits_of(graph.nodes.back()).reach == Reach::batch;
+  draft.nodes[graph.is_head() && !sweeps_twice ? Phase::backward : Phase::forward] = graph.nodes;
   for (std::size_t index = 0; index < graph.ports.size(); ++index) {
     const Port& port = graph.ports[index];
     if (port.outgoing) {
@@ -43,7 +46,12 @@ CompiledUnit compile_unit(Graph graph, const Parameters& parameters, const Compi
   }
   differentiate(graph, parameters, draft);
   fold_sums(draft);
-  recompute(draft, options.recomputation);
+  recompute(draft, sweeps_twice ? Recomputation::full : options.recomputation);
+  if (sweeps_twice) {
+    std::vector<Node> both = std::exchange(draft.nodes[Phase::forward], {});
+    both.insert(both.end(), draft.nodes[Phase::backward].begin(), draft.nodes[Phase::backward].end());
+    draft.nodes[Phase::backward] = std::move(both);
+  }
   if (options.split_backward && !graph.is_head()) split_backward(draft);
   scale_fp8_products(draft, options);
   decode_weights(draft, parameters);
@@ -88,6 +96,17 @@ std::vector<ParamId> parameters_of(const Graph& graph) {
 }
 
 }  // namespace
+
+void CompiledUnit::for_each_call(Phase phase, Range tokens, const std::function<void(const Node&, Range)>& call) const {
+  for (std::span<const Node> left = nodes[phase]; !left.empty();) {
+    const auto last = std::ranges::find(left, Reach::batch, [](const Node& node) { return traits_of(node).reach; });
+    const std::span<const Node> sweep(left.begin(), last == left.end() ? last : last + 1);
+    for (std::int64_t first = tokens.begin; first < tokens.end; first += chunk_tokens) {
+      for (const Node& node : sweep) call(node, overlap(tokens, {first, first + chunk_tokens}));
+    }
+    left = left.subspan(sweep.size());
+  }
+}
 
 CompiledModel compile(const Model& model, const CompileOptions& options) {
   Model source = model;

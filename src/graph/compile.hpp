@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <vector>
 
@@ -28,6 +29,9 @@ struct CompiledUnit {
   /// A phase's nodes run on this many of a rank's own tokens at a time. Only the head takes fewer than all, and then
   /// Region::scratch holds one chunk.
   std::int64_t chunk_tokens = 0;
+
+  /// A phase's nodes, each with a chunk, in the order in which they run.
+  void for_each_call(Phase phase, Range tokens, const std::function<void(const Node&, Range)>& call) const;
 };
 
 struct CompiledModel {

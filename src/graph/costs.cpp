@@ -33,8 +33,8 @@ EagerMemory estimate_eager_memory(const Graph& graph, const Parameters& paramete
         visit_model_op<Saved>(node.op, [&](const auto& op) { return op.saved({{node, graph.values}, options}); });
     memory.held_bytes += held.other_bytes;
     for (const In input : held.inputs) saved.insert(node[input]);
-    // The loss has no output, and works on an fp32 copy of its input.
-    const std::int64_t result_bytes = node.result()
+    // A loss works on an fp32 copy of its input.
+    const std::int64_t result_bytes = node.result() && !node.op.as<op::TokenLoss>()
                                           ? bytes_of(graph.values[node.result()], options.tokens(), options.dtype)
                                           : bytes_of(graph.values[node.inputs.front()], options.tokens(), DType::f32);
     std::int64_t weight_elements = 0;
@@ -61,26 +61,23 @@ EagerMemory estimate_eager_memory(const Graph& graph, const Parameters& paramete
 
 void add_spans(const CompiledUnit& unit, Phase phase, const CompileOptions& options, PhaseProfile& profile) {
   profile.span_flops = {0};
-  for (std::int64_t first = 0; first < options.own_tokens(); first += unit.chunk_tokens) {
-    const std::int64_t tokens = std::min(unit.chunk_tokens, options.own_tokens() - first);
+  unit.for_each_call(phase, {0, options.own_tokens()}, [&](const Node& node, Range chunk) {
     const auto slice_of = [&](ValueId value) {
       const Place& place = unit.places[value];
       const std::int64_t token_bytes = bytes_of(unit.values[value], 1, options.dtype);
-      const std::int64_t skipped = place.region == Region::scratch ? 0 : first;
+      const std::int64_t skipped = place.region == Region::scratch ? 0 : chunk.begin;
       return RegionSlice{place.region,
-                         Range{0, tokens * token_bytes}.shifted(place.offset_bytes + (skipped * token_bytes))};
+                         Range{0, chunk.size() * token_bytes}.shifted(place.offset_bytes + (skipped * token_bytes))};
     };
-    for (const Node& node : unit.nodes[phase]) {
-      const double share = static_cast<double>(tokens) / static_cast<double>(options.own_tokens());
-      profile.span_flops.back() += share * cost_of({{node, unit.values}, options, phase}).flops;
-      const std::optional<Redistribution> transfer = redistribution_of(node);
-      if (!transfer) continue;
-      const DType dtype = unit.values[node.result()].kind == ValueInfo::Kind::activation ? options.dtype : DType::f32;
-      profile.redistributions.push_back(
-          {transfer->kind, transfer->axes, dtype, slice_of(node.inputs.front()), slice_of(node.result())});
-      profile.span_flops.push_back(0);
-    }
-  }
+    const double share = static_cast<double>(chunk.size()) / static_cast<double>(options.own_tokens());
+    profile.span_flops.back() += share * cost_of({{node, unit.values}, options, phase}).flops;
+    const std::optional<Redistribution> transfer = redistribution_of(node);
+    if (!transfer) return;
+    const DType dtype = unit.values[node.result()].kind == ValueInfo::Kind::activation ? options.dtype : DType::f32;
+    profile.redistributions.push_back(
+        {transfer->kind, transfer->axes, dtype, slice_of(node.inputs.front()), slice_of(node.result())});
+    profile.span_flops.push_back(0);
+  });
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -15,6 +16,17 @@ using Prefixes = std::vector<std::pair<std::string, std::string>>;
 /// X.gate_up_proj is X.N.w1.weight above X.N.w3.weight.
 using Slices = std::map<std::string, std::vector<std::string>>;
 
+inline constexpr std::string_view head_name = "lm_head.weight";
+
+inline bool is_embedding_name(std::string_view name) {
+  return name.ends_with("embed_tokens.weight") || name.ends_with("wte.weight");
+}
+
+/// Whether a tensor has a row for each token of the vocabulary.
+inline bool is_by_token(std::string_view name) {
+  return is_embedding_name(name) || name == head_name || name.ends_with("embed_tokens_per_layer.weight");
+}
+
 /// How a family's weight files may differ from its parameters' names.
 struct FileNames {
   std::string base;                     ///< "model.", which a model that was saved without its head leaves out.
@@ -27,6 +39,8 @@ struct FileNames {
   // For a model that starts at random: what the family's published files have.
   Prefixes usual_prefixes;
   bool usually_sliced = false;
+  bool transposed = false;          ///< The blocks' linear layers have weights of [in, out].
+  bool experts_transposed = false;  ///< Likewise each expert's.
 };
 
 }  // namespace zt

@@ -54,8 +54,9 @@ void adapt_experts(Model& model, Graph& graph, Node& node, const std::set<std::s
 }
 
 /// Appends `layer` with its adapter to the graph.
-void append_adapted(Model& model, Graph& graph, Node layer, const std::string& module, std::int64_t rank, float scale) {
-  const ValueId x = layer[Product::a];
+void append_adapted(Model& model, Graph& graph, Node layer, const std::string& module, std::int64_t rank, float scale,
+                    Mask mask) {
+  ValueId x = layer[Product::a];
   const ValueId result = layer.result();
   const std::int64_t in = graph.values[x].columns;
   const std::int64_t out = graph.values[result].columns;
@@ -71,6 +72,10 @@ void append_adapted(Model& model, Graph& graph, Node layer, const std::string& m
   (marks.cut == CutBy::input ? down : up).cut = marks.cut;
   layer.outputs = {base};
   graph.nodes.push_back(std::move(layer));
+  if (mask.probability > 0) {
+    const ValueId whole = std::exchange(x, graph.values.add({.columns = in}));
+    graph.nodes.push_back({op::Dropout{mask}, {{op::Dropout::x, whole}, {op::Dropout::y, x}}});
+  }
   graph.nodes.push_back({down, {{Product::a, x}, {Product::b, a}, {Product::y, narrow}}});
   graph.nodes.push_back({up, {{Product::a, narrow}, {Product::b, b}, {Product::y, update}}});
   graph.nodes.push_back(op::Add::of(base, update, result));
@@ -93,14 +98,16 @@ std::vector<std::string> linear_modules(const Model& model) {
   return modules;
 }
 
-void add_adapters(Model& model, const std::set<std::string>& modules, std::int64_t rank, float scale) {
+void add_adapters(Model& model, const std::set<std::string>& modules, std::int64_t rank, float scale, float dropout) {
+  // Beyond the sites of any model's own masks.
+  std::uint32_t site = 1U << 24U;
   for (Parameter& parameter : model.parameters) parameter.trainable = false;
   for (Unit& unit : model.units) {
     Graph& graph = unit.graph;
     for (Node& node : std::exchange(graph.nodes, {})) {
       if (node.op.as<Experts>()) adapt_experts(model, graph, node, modules, rank, scale);
       if (const std::string module = module_of(model, graph, node); modules.contains(module)) {
-        append_adapted(model, graph, std::move(node), module, rank, scale);
+        append_adapted(model, graph, std::move(node), module, rank, scale, {dropout, site++});
       } else {
         graph.nodes.push_back(std::move(node));
       }

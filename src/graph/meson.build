@@ -12,6 +12,7 @@ graph_sources = files(
   'parameter.cpp',
   'phases.cpp',
   'placing.cpp',
+  'preference.cpp',
   'rotation.cpp',
   'spreading.cpp',
 )

@@ -43,6 +43,7 @@ struct NamedTensor {
   /// If it belongs to a block's linear layer or experts: how many matrices, one after another, published files see in
   /// it.
   std::int64_t matrices = 0;
+  bool with_adapter = false;  ///< Under LoRA it is not as the base model has it, so the adapter holds it whole.
 
   [[nodiscard]] std::int64_t whole_elements() const;
   [[nodiscard]] Window window(int share) const;

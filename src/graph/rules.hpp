@@ -17,8 +17,9 @@ namespace zt {
 
 /// What a token's result depends on.
 enum class Reach : std::uint8_t {
-  token,     ///< Its own operands alone, so the head may run the op on a chunk of tokens.
-  place,     ///< Also its place in the batch.
+  token,     ///< Its own operands and its number alone, so the head may run the op on a chunk of tokens.
+  place,     ///< Also how the ranks' tokens lie in the batch.
+  batch,     ///< All tokens, which it takes chunk by chunk. The nodes after it begin once it has had the last.
   sequence,  ///< Also other tokens, so a rank needs all of them.
   ranks,     ///< What other ranks hold: the op is a transfer, and its operands are dense.
 };

@@ -129,7 +129,13 @@ void add_ownership(const StagePlan& stage, const Mesh& mesh, const ModelProfile&
 
 Prediction predict(const Plan& plan, const Config& config, const ModelProfile& model, bool cuda) {
   const std::int64_t tokens = config.batch.micro_size * config.data.sequence_length * plan.micro_batches;
-  const std::int64_t fixed_bytes = model.constant_bytes + (tokens * batch_bytes_per_token) +
+  // A rank's pairs and their tokens' weights, and the margins of all ranks' pairs.
+  const std::int64_t pairs_bytes =
+      config.dpo ? (tokens / plan.micro_batches * 4) +
+                       (config.data.pairs_per_row() *
+                        ((config.batch.micro_size * plan.micro_batches * 20) + (config.batch.global_size * 4)))
+                 : 0;
+  const std::int64_t fixed_bytes = model.constant_bytes + (tokens * batch_bytes_per_token) + pairs_bytes +
                                    (cuda ? cuda_workspace_bytes : 0) +
                                    (cuda && config.offload.moves_parameters() ? conversion_room_bytes : 0);
   Prediction prediction{.bubble_fraction = bubble_fraction(plan)};

@@ -21,7 +21,7 @@ using Catch::Matchers::ContainsSubstring;
 
 void require_all_pass(Device& device, DType dtype) {
   const std::vector<KernelResult> results = check_kernels(device, dtype);
-  REQUIRE(results.size() == 39);
+  REQUIRE(results.size() == 40);
   for (const KernelResult& result : results) {
     CAPTURE(result.kernel, name_of(dtype), result.error, result.failure);
     CHECK(result.failure.empty());

@@ -10,7 +10,7 @@ def test_the_doctor_passes_a_sound_machine_and_names_what_it_checked():
     report = zerotrain("doctor", "--device", "cpu").stdout
     assert re.search(r"^LibTorch +2\.\d+", report, re.MULTILINE)
     assert re.search(r"^GPU", report, re.MULTILINE)
-    assert len(re.findall(r"^  \w+( +ok 0\.\d\d){3}$", report, re.MULTILINE)) == 39
+    assert len(re.findall(r"^  \w+( +ok 0\.\d\d){3}$", report, re.MULTILINE)) == 40
     assert "a round trip of each collective on 2 ranks" in report
     assert report.endswith("This machine is sound.\n")
 

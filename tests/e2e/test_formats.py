@@ -1,4 +1,4 @@
-"""NF4 and fp8, beside plain PyTorch. scripts/format-parity also runs the tests that need bitsandbytes and torchao."""
+"""NF4 and fp8, beside plain PyTorch. scripts/library-parity also runs the tests that need bitsandbytes and torchao."""
 
 import functools
 import re

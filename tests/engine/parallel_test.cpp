@@ -30,7 +30,8 @@ void train_random_jobs(synthetic::Over over, std::uint64_t count) {
     INFO("seed " << seed << ", " << drawn.world_size << " ranks\n" << to_toml(drawn.config));
     Job job{.config = drawn.config, .model = drawn.model, .last_step = 2};
     job.data.train = job.data.validation =
-        made_up_rows(job.config.data.sequence_length, job.model.vocab_size, seed % 2 == 0);
+        made_up_rows(job.config.data.sequence_length, job.model.vocab_size, seed % 2 == 0,
+                     job.config.dpo ? std::max<std::int64_t>(job.config.data.sequence_length / 8, 1) : 0);
     drawn.compiled.options.examples_per_row = job.data.examples_per_row();
     job.compiled = compile(job.model, drawn.compiled.options);
     job.plan = make_plan(job.config, job.profile(), drawn.world_size);

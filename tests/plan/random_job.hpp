@@ -144,6 +144,16 @@ inline void draw_savings(Dice& dice, Config& config) {
   if (config.lora && !dice.one_in(4)) config.lora->base_dtype = BaseDType::nf4;
 }
 
+inline void draw_tuning(Dice& dice, Config& config) {
+  if (config.lora) {
+    config.lora->dropout = dice.among({0.0, 0.2});
+    if (dice.one_in(2)) config.lora->also_train = {dice.among({"lm_head.weight", "*.0.*norm*"})};
+    if (config.model.type == "gpt2" && !config.lora->also_train.empty()) config.lora->also_train = {"*.bias"};
+  }
+  if (dice.one_in(3)) config.dpo.emplace();
+  config.data.pairs = config.dpo.has_value();
+}
+
 enum class Over : std::uint8_t { data_and_pipeline, all_axes, all_axes_and_savings };
 
 /// A job that can be planned, with every setting drawn from the seed. It has up to 64 ranks, before [parallel].
@@ -190,6 +200,7 @@ inline RandomJob random_job(std::uint64_t seed, Over axes = Over::data_and_pipel
     const int sharing = (made.zero.shard_size > 0 ? made.zero.shard_size : replicas) * made.parallel.context;
     made.parallel.expert = std::gcd(sharing, dice.among({1, 2, 3, 12, 12}));
   }
+  if (axes != Over::data_and_pipeline) draw_tuning(dice, made);
   made.batch.global_size = made.batch.micro_size * made.batch.accumulation_steps * replicas;
   if (adjust != nullptr) adjust(made);
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "checkpoint/adapter.hpp"
 #include "checkpoint/hub/download.hpp"
 #include "checkpoint/model_folder.hpp"
 #include "config/field.hpp"
@@ -38,7 +39,11 @@ fs::path repository_of(const HubSettings& settings, std::string id) {
   return settings.cache / (std::string(repository_prefix) + id);
 }
 
-/// The snapshot of the main branch, or the only one there is, if it has a config.json.
+bool is_only_adapter(const fs::path& folder) {
+  return !fs::exists(folder / "config.json") && fs::exists(folder / adapter_config_name);
+}
+
+/// The snapshot of the main branch, or the only one there is, if it has a model's config or an adapter's.
 std::optional<fs::path> cached_snapshot(const fs::path& repository) {
   std::string revision;
   if (is_present(repository / "refs" / "main")) {
@@ -49,7 +54,7 @@ std::optional<fs::path> cached_snapshot(const fs::path& repository) {
     revision = all.front();
   }
   fs::path snapshot = repository / "snapshots" / revision;
-  if (revision.empty() || !fs::exists(snapshot / "config.json")) return std::nullopt;
+  if (revision.empty() || (!fs::exists(snapshot / "config.json") && !is_only_adapter(snapshot))) return std::nullopt;
   return snapshot;
 }
 
@@ -84,7 +89,9 @@ std::string complete(const HubSettings& settings, const std::string& id, bool wi
   try {
     Download download(settings, id, repository, cached_snapshot(repository).value_or("").filename());
     for (const char* name : small_files) download.fetch(name);
-    if (with_weights) fetch_weights(download);
+    // An adapter's tensors say what the model is like, so even a dry-run needs them.
+    if (download.fetch(adapter_config_name)) download.fetch(adapter_weights_name);
+    if (with_weights && !is_only_adapter(download.snapshot())) fetch_weights(download);
   } catch (const std::runtime_error& error) {
     return error.what();
   }
@@ -100,9 +107,8 @@ fs::path check_folder(const fs::path& folder) {
     throw InputError("{}: it is a file; give the folder that holds config.json and the safetensors files",
                      folder.string());
   }
-  if (is_present(folder / "config.json")) return fs::absolute(folder);
+  if (is_present(folder / "config.json") || is_only_adapter(folder)) return fs::absolute(folder);
   std::string way_out = "give a folder that Transformers' save_pretrained wrote";
-  if (is_present(folder / "adapter_config.json")) way_out = "it holds only an adapter, so give the merged model";
   if (is_present(folder / "manifest.json"))
     way_out = "a checkpoint goes in checkpoint.from, or through `zerotrain export`";
   if (is_present(folder / "final" / "config.json"))
@@ -113,6 +119,7 @@ fs::path check_folder(const fs::path& folder) {
 }  // namespace
 
 bool has_weights(const fs::path& folder) {
+  if (is_only_adapter(folder)) return fs::exists(folder / adapter_weights_name);
   const fs::path entry = folder / weights_entry(folder);
   if (!fs::exists(entry) || entry.extension() == ".safetensors") return fs::exists(entry);
   return std::ranges::all_of(read_safetensors_index(entry),
@@ -138,7 +145,8 @@ std::optional<std::string> notice_if_incomplete(const fs::path& folder) {
 }
 
 fs::path locate_model(const std::string& from, Fetch fetch) {
-  if (!schema::is_hub_id(from) || is_present(fs::path(from) / "config.json")) return check_folder(from);
+  if (!schema::is_hub_id(from) || is_present(fs::path(from) / "config.json") || is_only_adapter(from))
+    return check_folder(from);
   const HubSettings settings = read_hub_settings();
   const fs::path repository = repository_of(settings, from);
   std::optional<fs::path> snapshot = cached_snapshot(repository);

@@ -12,8 +12,8 @@ namespace zt {
 
 enum class Fetch : std::uint8_t { small_files, weights };
 
-/// The folder, with a config.json in it, that a path or a hub id names. What the cache lacks of a hub's model is
-/// fetched first. A cached model is never replaced with a newer one.
+/// The folder, with a model's config or an adapter's in it, that a path or a hub id names. What the cache lacks of a
+/// hub's model is fetched first. A cached model is never replaced with a newer one.
 fs::path locate_model(const std::string& from, Fetch fetch);
 
 /// If `folder` is a snapshot in the cache, its model's hub id.

@@ -103,17 +103,20 @@ bool Conversion::has(const std::string& ours) const {
   return found != lines_.end() && !found->value.is(Kind::null);
 }
 
-std::vector<std::string> Conversion::not_carried(std::string_view where) const {
+NotCarried Conversion::not_carried(std::string_view where) const {
   std::multimap<int, std::string> by_line;
   for (const auto& [name, leaf] : leaves_) {
-    if (leaf.carried) continue;
+    if (!leaf.carried) by_line.emplace(leaf.value->line, name);
+  }
+  NotCarried lines;
+  for (const auto& [line, name] : by_line) {
+    const Leaf& leaf = leaves_.at(name);
     std::string_view reason = leaf.reason.empty() ? why_not_carried(name) : std::string_view(leaf.reason);
     if (reason.empty()) reason = "zerotrain has no such setting";
-    by_line.emplace(leaf.value->line, fmt::format("{} = {}: {}", name, json_text(*leaf.value), reason));
+    const bool of_the_layout = name.starts_with("zero_optimization.") && !leaf.reason.empty();
+    (of_the_layout || is_harmless(name) ? lines.harmless : lines.of_the_result)
+        .push_back(fmt::format("{}:{}: {} = {}: {}", where, line, name, json_text(*leaf.value), reason));
   }
-  std::vector<std::string> lines;
-  lines.reserve(by_line.size());
-  for (const auto& [line, text] : by_line) lines.push_back(fmt::format("{}:{}: {}", where, line, text));
   return lines;
 }
 

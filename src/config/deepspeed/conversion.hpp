@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "config/commented_toml.hpp"
+#include "config/deepspeed/import.hpp"
 #include "config/schema.hpp"
 
 namespace zt {
@@ -47,7 +48,7 @@ class Conversion {
   [[nodiscard]] bool has(const std::string& ours) const;
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] const std::vector<TomlLine>& lines() const { return lines_; }
-  [[nodiscard]] std::vector<std::string> not_carried(std::string_view where) const;
+  [[nodiscard]] NotCarried not_carried(std::string_view where) const;
 
  private:
   struct Leaf {

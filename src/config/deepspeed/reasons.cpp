@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <span>
 
 #include "config/datum.hpp"
 #include "config/deepspeed/import.hpp"
@@ -12,11 +13,26 @@ struct Reason {
   std::string_view text;
 };
 
-constexpr auto reasons = std::to_array<Reason>({
+constexpr auto of_the_result = std::to_array<Reason>({
+    {"zenflow reflow", "every step updates every weight before the next one begins"},
+    {"zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients",
+     "nothing is quantized on the wire; see precision.reduce_dtype"},
+    {"hysteresis consecutive_hysteresis min_loss_scale", "the loss scale halves at every overflow"},
+    {"amp torch_autocast", "there is no autocast; set precision.dtype"},
+    {"fp16_master_weights_and_grads bf16_master_weights_and_grads bf16_optimizer_states fp32_optimizer_states",
+     "master weights always are fp32; for the moments, see optimizer.state_dtype"},
+    {"prescale_gradients gradient_predivide_factor gradient_allreduce_op",
+     "the loss is the mean over all of the step's tokens, on all ranks"},
+    {"amsgrad bias_correction", "AdamW has bias correction, and no AMSGrad"},
+    {"nesterov dampening", "SGD has plain momentum only"},
+    {"last_batch_iteration", "a run resumes its schedule from its checkpoint"},
+    {"dataloader_drop_last", "a step that passes the end of the data runs on into the next epoch"},
+});
+
+constexpr auto harmless = std::to_array<Reason>({
     {"offload_optimizer offload_param cpu_offload_use_pin_memory aio sub_group_size zero_force_ds_cpu_optimizer",
      "it tunes DeepSpeed's offloading; ours pins the host's memory and sizes its own buffers, and [offload] has its "
      "keys"},
-    {"zenflow reflow", "every step updates every weight before the next one begins"},
     {"activation_checkpointing",
      "it only tunes checkpoints that the model's code asks for; set activation_checkpointing.mode"},
     {"prefetch_bucket_size max_live_parameters max_reuse_distance module_granularity_threshold leaf_module",
@@ -27,16 +43,8 @@ constexpr auto reasons = std::to_array<Reason>({
     {"allgather_partitions disable_allgather reduce_scatter use_multi_rank_bucket_allreduce "
      "use_all_reduce_for_fetch_params allgather_sequential legacy_stage1",
      "the ZeRO stage decides the kind of collective"},
-    {"zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients",
-     "nothing is quantized on the wire; see precision.reduce_dtype"},
     {"mics_hierarchical_params_gather", "NCCL chooses how a gather crosses nodes"},
-    {"hysteresis consecutive_hysteresis min_loss_scale", "the loss scale halves at every overflow"},
     {"auto_cast", "the inputs are token ids, which need no cast"},
-    {"amp torch_autocast", "there is no autocast; set precision.dtype"},
-    {"fp16_master_weights_and_grads bf16_master_weights_and_grads bf16_optimizer_states fp32_optimizer_states",
-     "master weights always are fp32; for the moments, see optimizer.state_dtype"},
-    {"prescale_gradients gradient_predivide_factor gradient_allreduce_op",
-     "the loss is the mean over all of the step's tokens, on all ranks"},
     {"steps_per_print dump_state memory_breakdown log_level csv_monitor", "metrics.jsonl gets a line for every step"},
     {"tensorboard wandb comet", "every run writes TensorBoard's event files, and talks to no service"},
     {"wall_clock_breakdown flops_profiler comms_logger timers", "--trace FILE shows where a step's time goes"},
@@ -47,16 +55,10 @@ constexpr auto reasons = std::to_array<Reason>({
     {"zero_allow_untested_optimizer ignore_unused_parameters memory_efficient_linear legacy_fusion foreach fused "
      "set_grad_none immediate_grad_update",
      "it tunes DeepSpeed's own workings, and is not needed"},
-    {"amsgrad bias_correction", "AdamW has bias correction, and no AMSGrad"},
-    {"nesterov dampening", "SGD has plain momentum only"},
-    {"last_batch_iteration", "a run resumes its schedule from its checkpoint"},
-    {"dataloader_drop_last", "a step that passes the end of the data runs on into the next epoch"},
     {"tensor_parallel", "parallel.tensor is the only setting of tensor parallelism"},
 });
 
-}  // namespace
-
-std::string_view why_not_carried(std::string_view name) {
+std::string_view find_reason(std::span<const Reason> reasons, std::string_view name) {
   constexpr std::string_view old_prefix = "stage3_";
   for (std::string& part : split_trimmed(name, '.')) {
     if (part.starts_with(old_prefix)) part.erase(0, old_prefix.size());
@@ -67,5 +69,13 @@ std::string_view why_not_carried(std::string_view name) {
   }
   return {};
 }
+
+}  // namespace
+
+std::string_view why_not_carried(std::string_view name) {
+  return is_harmless(name) ? find_reason(harmless, name) : find_reason(of_the_result, name);
+}
+
+bool is_harmless(std::string_view name) { return !find_reason(harmless, name).empty(); }
 
 }  // namespace zt

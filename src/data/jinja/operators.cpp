@@ -4,6 +4,7 @@
 
 #include "data/jinja/library.hpp"
 #include "data/tokenizer/unicode.hpp"
+#include "support/text.hpp"
 
 namespace zt::data::jinja {
 namespace {

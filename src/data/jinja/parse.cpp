@@ -8,6 +8,7 @@
 #include "data/jinja/template.hpp"
 #include "data/tokenizer/unicode.hpp"
 #include "support/error.hpp"
+#include "support/text.hpp"
 
 namespace zt::data::jinja {
 namespace {

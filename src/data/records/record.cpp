@@ -5,9 +5,11 @@
 #include <utility>
 
 #include "data/chat/template_input.hpp"
+#include "data/holdout.hpp"
 #include "data/records/columns.hpp"
 #include "data/records/fields.hpp"
 #include "data/tokenizer/unicode.hpp"
+#include "support/text.hpp"
 
 namespace zt::data {
 namespace {
@@ -16,7 +18,7 @@ using jinja::Value;
 
 constexpr std::int64_t pytorch_no_label = -100;
 
-enum class Shape : std::uint8_t { conversation, completion, instruction, document, ids };
+enum class Shape : std::uint8_t { conversation, completion, instruction, document, ids, pair };
 
 struct ShapeFields {
   Shape shape;
@@ -36,6 +38,11 @@ constexpr auto shapes = std::to_array<ShapeFields>({
 });
 
 const ShapeFields& shape_of(const FieldReader& fields, const Value& object, std::string_view where) {
+  static constexpr ShapeFields pair{Shape::pair, "rejected", "chosen"};
+  if (fields.data().pairs) {
+    if (fields.has(pair.first) && fields.has(pair.second)) return pair;
+    throw ShapeError(where, object);
+  }
   const auto is_named = [&](std::string_view ours) {
     const auto found = fields.data().columns.find(std::string(ours));
     return found != fields.data().columns.end() && found->second == fields.name_of(ours);
@@ -85,21 +92,22 @@ Conversation with_setting(FieldReader& fields, std::vector<Turn> turns, bool has
   return conversation;
 }
 
+bool has_turns(const FieldReader& fields, std::string_view name) {
+  const Value& given = fields.peek(name);
+  const Value value = unpacked(given);
+  return value.items && (given.items || (is_true(value) && value.items->front()["role"].text));
+}
+
 Record read_completion(FieldReader& fields) {
-  const auto has_turns = [&](std::string_view name) {
-    const Value& given = fields.peek(name);
-    const Value value = unpacked(given);
-    return value.items && (given.items || (is_true(value) && value.items->front()["role"].text));
-  };
   // A text may well be JSON that looks like turns, so two must.
-  if (!has_turns("prompt") || (fields.peek("prompt").text && !has_turns("completion"))) {
+  if (!has_turns(fields, "prompt") || (fields.peek("prompt").text && !has_turns(fields, "completion"))) {
     std::string prompt = fields.take_text("prompt");
     return Completion{std::move(prompt), fields.take_text("completion")};
   }
   std::vector<Turn> turns;
   append_turns(fields, "prompt", turns);
   for (Turn& turn : turns) turn.trained = false;
-  if (has_turns("completion")) {
+  if (has_turns(fields, "completion")) {
     append_turns(fields, "completion", turns);
   } else {
     turns.push_back(turn_of("assistant", fields.take_text("completion")));
@@ -107,7 +115,7 @@ Record read_completion(FieldReader& fields) {
   return with_setting(fields, std::move(turns));
 }
 
-Instruction read_instruction(FieldReader& fields) {
+Instruction read_instruction(FieldReader& fields, std::string_view output = "output") {
   Instruction record{.instruction = fields.take_text("instruction"), .input = fields.take_text_if_any("input")};
   std::vector<Turn> turns;
   for (const Value& round : fields.take_list("history")) {
@@ -118,7 +126,7 @@ Instruction read_instruction(FieldReader& fields) {
     turns.push_back({"assistant", round.items->back()});
   }
   turns.push_back(turn_of("user", record.instruction + (record.input.empty() ? "" : "\n\n" + record.input)));
-  Turn& answer = turns.emplace_back(turn_of("assistant", fields.take_text("output")));
+  Turn& answer = turns.emplace_back(turn_of("assistant", fields.take_text(output)));
   if (fields.data().columns.contains("reasoning")) answer.reasoning = fields.take_text_if_any("reasoning");
   if (!answer.reasoning.empty()) answer.reasoning_key = reasoning_keys.front();
   record.conversation = with_setting(fields, std::move(turns));
@@ -204,6 +212,82 @@ Record read_shape(FieldReader& fields, const ShapeFields& shape) {
   return with_setting(fields, std::move(turns), shape.first == "conversations");
 }
 
+/// One side of a pair. It is an answer to a prompt of any shape, or a whole conversation, or a whole text.
+Record read_side(FieldReader& fields, std::string_view side) {
+  const auto context = fields.first_of({"prompt", "instruction", "conversations", "messages"});
+  std::vector<Turn> answer;
+  if (has_turns(fields, side) || fields.peek(side).fields) {
+    append_turns(fields, side, answer);
+  } else if (context == "instruction") {
+    return read_instruction(fields, side);
+  } else if (!context || !has_turns(fields, *context)) {
+    return Completion{context ? fields.take_text(*context) : "", fields.take_text(side)};
+  } else {
+    answer.push_back(turn_of("assistant", fields.take_text(side)));
+  }
+  std::vector<Turn> turns;
+  if (!context || !answer.front().is_answer()) {
+    for (const std::string_view repeated : {"prompt", "instruction", "messages"}) fields.take(repeated);
+  } else if (has_turns(fields, *context)) {
+    append_turns(fields, *context, turns);
+  } else {
+    turns.push_back(turn_of("user", fields.take_text(*context)));
+  }
+  for (Turn& turn : turns) turn.trained = false;
+  turns.insert(turns.end(), answer.begin(), answer.end());
+  return with_setting(fields, std::move(turns), context == "conversations");
+}
+
+/// The turns that both sides begin with are the prompt.
+void find_shared_prompt(std::vector<Turn>& chosen, std::vector<Turn>& rejected) {
+  for (std::size_t i = 0; i + 1 < std::min(chosen.size(), rejected.size()); ++i) {
+    if (content_of(chosen[i]) != content_of(rejected[i])) break;
+    chosen[i].trained = rejected[i].trained = false;
+  }
+}
+
+/// Likewise the words of two texts.
+void find_shared_prompt(Completion& chosen, Completion& rejected) {
+  const auto shared =
+      static_cast<std::size_t>(std::ranges::mismatch(chosen.answer, rejected.answer).in1 - chosen.answer.begin());
+  const std::size_t cut = std::string_view(chosen.answer).substr(0, shared).find_last_of(" \n");
+  if (cut == std::string::npos) throw InputError(R"(it has no prompt; add "prompt", or remove the line)");
+  for (Completion* side : {&chosen, &rejected}) *side = {side->answer.substr(0, cut), side->answer.substr(cut)};
+}
+
+std::array<Record, 2> read_sides(FieldReader& fields) {
+  std::array sides{read_side(fields, "chosen"), read_side(fields, "rejected")};
+  if (sides[0].index() != sides[1].index())
+    throw InputError("one of its answers is text, and the other is turns; give both in one form");
+  if (auto* chosen = std::get_if<Conversation>(&sides[0]))
+    find_shared_prompt(chosen->turns, std::get<Conversation>(sides[1]).turns);
+  if (!std::holds_alternative<Completion>(sides[0]) || fields.has("prompt")) return sides;
+  for (const jinja::Field& field : fields.rest()) {
+    if (!field.value.text) continue;
+    throw InputError(
+        "it has no \"prompt\"; name the field that is one, as with data.columns = {{ instruction = {0} }}, or if both "
+        "answers begin with their prompt, set data.ignore_fields = [{0}]",
+        excerpt(field.name()));
+  }
+  find_shared_prompt(std::get<Completion>(sides[0]), std::get<Completion>(sides[1]));
+  return sides;
+}
+
+/// Calls read(), unless the record is to be left out, and notes what it has not taken.
+template <class Result>
+Result read_fields(FieldReader& fields, const ShapeFields& shape, std::string_view where, Result left_out,
+                   const auto& read) {
+  try {
+    if (shape.shape != Shape::document && must_be_left_out(fields, shape)) return left_out;
+    Result result = read();
+    for (const jinja::Field& field : fields.rest())
+      fields.findings().note(Finding::unused_field, excerpt(field.name()));
+    return result;
+  } catch (const InputError& error) {
+    throw InputError("{}: {}", where, error.what());
+  }
+}
+
 }  // namespace
 
 ShapeError::ShapeError(std::string_view place, Value unknown)
@@ -239,15 +323,16 @@ Record read_record(const Value& object, const DataConfig& data, FileKind kind, s
         "{}: the file mixes {} with prompts and answers; put each kind in a file of its own", where,
         kind == FileKind::documents || shape.shape == Shape::document ? "\"text\" documents" : "\"input_ids\"");
   }
-  try {
-    if (shape.shape != Shape::document && must_be_left_out(fields, shape)) return LeftOut{};
-    Record record = read_shape(fields, shape);
-    if (has_empty_answer(record)) findings.note(Finding::empty_answer);
-    for (const jinja::Field& field : fields.rest()) findings.note(Finding::unused_field, excerpt(field.name()));
-    return record;
-  } catch (const InputError& error) {
-    throw InputError("{}: {}", where, error.what());
-  }
+  Record record = read_fields<Record>(fields, shape, where, LeftOut{}, [&] { return read_shape(fields, shape); });
+  if (has_empty_answer(record)) findings.note(Finding::empty_answer);
+  return record;
+}
+
+std::array<Record, 2> read_pair(const Value& object, const DataConfig& data, std::string_view where,
+                                Findings& findings) {
+  FieldReader fields(object, data, findings);
+  return read_fields<std::array<Record, 2>>(fields, shape_of(fields, object, where), where, {LeftOut{}, LeftOut{}},
+                                            [&] { return read_sides(fields); });
 }
 
 }  // namespace zt::data

@@ -2,6 +2,7 @@
 
 // The shapes that a record may have, whatever kind of file it came from.
 
+#include <array>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -58,5 +59,9 @@ FileKind kind_of_record(const jinja::Value& object, const DataConfig& data, std:
 /// A record that is broken, or not of the file's kind, is an InputError that starts with `where`.
 Record read_record(const jinja::Value& object, const DataConfig& data, FileKind kind, std::string_view where,
                    Findings& findings);
+
+/// Under [dpo]: the example with the chosen answer, and the one with the rejected answer.
+std::array<Record, 2> read_pair(const jinja::Value& object, const DataConfig& data, std::string_view where,
+                                Findings& findings);
 
 }  // namespace zt::data

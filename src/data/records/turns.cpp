@@ -209,7 +209,8 @@ void append_turn(const Value& object, const FieldReader& record, std::vector<Tur
 }  // namespace
 
 void append_turns(FieldReader& record, std::string_view field, std::vector<Turn>& turns) {
-  const std::vector<Value> listed = record.take_list(field);
+  const bool is_one_answer = record.data().pairs && record.peek(field).fields;
+  const std::vector<Value> listed = is_one_answer ? std::vector{record.take(field)} : record.take_list(field);
   if (listed.empty()) throw InputError("{} is empty; remove the line", excerpt(record.name_of(field)));
   for (const Value& item : listed) append_turn(unpacked(item), record, turns);
 }

@@ -1,4 +1,5 @@
 #include "data/tokenizer/encoder.hpp"
+#include "support/text.hpp"
 
 #include <algorithm>
 #include <charconv>

@@ -409,6 +409,10 @@ TokenizerSpec parse_tokenizer(const TokenizerTexts& texts) {
   // Transformers lets special_tokens_map.json win only over settings too old to list their added tokens.
   if (!settings["added_tokens_decoder"].exists()) add_tokens_of_settings(special_tokens, added, spec);
   add_tokens_of_settings(settings, added, spec);
+  for (const AddedToken& token : texts.new_tokens) {
+    const Json described{{"content", token.content}, {"special", token.special}, {"normalized", false}};
+    added.add(Field(&described, "model.new_tokens", "a token"), false);
+  }
   for (const Token id : spec.prefix) {
     if (id >= std::ssize(spec.spellings)) root["post_processor"].fail("a token of the vocabulary");
   }

@@ -96,11 +96,12 @@ struct TokenizerSpec {
 
 struct TokenizerTexts {
   NamedText tokenizer;
-  NamedText settings;        ///< tokenizer_config.json
-  NamedText special_tokens;  ///< special_tokens_map.json
-  NamedText model_config;    ///< config.json
-  NamedText chat_template;   ///< chat_template.jinja
-  NamedText tool_template;   ///< additional_chat_templates/tool_use.jinja
+  NamedText settings;                  ///< tokenizer_config.json
+  NamedText special_tokens;            ///< special_tokens_map.json
+  NamedText model_config;              ///< config.json
+  NamedText chat_template;             ///< chat_template.jinja
+  NamedText tool_template;             ///< additional_chat_templates/tool_use.jinja
+  std::vector<AddedToken> new_tokens;  ///< To add after those of the files.
 };
 
 /// Anything broken or unsupported is an InputError that names the file.

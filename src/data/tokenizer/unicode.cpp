@@ -164,15 +164,6 @@ std::string to_normal_form(std::string_view text, NormalForm form) {
   return normal.append(text);
 }
 
-std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
-  std::string replaced;
-  for (std::size_t at = text.find(from); at != std::string_view::npos; at = text.find(from)) {
-    replaced.append(text.substr(0, at)).append(to);
-    text.remove_prefix(at + from.size());
-  }
-  return replaced.append(text);
-}
-
 std::string excerpt(std::string_view text) {
   constexpr std::size_t longest = 60;
   return fmt::format("{:?}{}", mend_utf8(text.substr(0, longest)), text.size() > longest ? "..." : "");

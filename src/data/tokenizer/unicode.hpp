@@ -39,9 +39,6 @@ enum class NormalForm : std::uint8_t { nfc, nfd, nfkc, nfkd };
 
 std::string to_normal_form(std::string_view text, NormalForm form);
 
-/// `from` must not be empty.
-std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
-
 /// The start of some input, quoted and on one line, for a message.
 std::string excerpt(std::string_view text);
 

@@ -14,8 +14,11 @@ constexpr std::int64_t steps = 3;
 
 class MadeUpRows final : public Dataset {
  public:
-  MadeUpRows(std::int64_t length, std::int64_t vocab_size, bool packed)
-      : summary_{.samples = 1, .examples_per_row = packed ? 4 : 1}, length_(length), vocab_size_(vocab_size) {}
+  MadeUpRows(std::int64_t length, std::int64_t vocab_size, bool packed, std::int64_t pairs)
+      : summary_{.samples = 1, .examples_per_row = packed ? 4 : 1},
+        length_(length),
+        vocab_size_(vocab_size),
+        pairs_(pairs) {}
 
   [[nodiscard]] const DataSummary& summary() const override { return summary_; }
 
@@ -36,8 +39,17 @@ class MadeUpRows final : public Dataset {
     return count;
   }
 
+  [[nodiscard]] std::vector<PairPlace> pairs(std::int64_t sample) const override {
+    std::vector<PairPlace> places;
+    const auto half = static_cast<std::int32_t>(example_length(sample));
+    for (std::int32_t begin = 0; std::ssize(places) < pairs_; begin += 2 * half)
+      places.push_back({begin, begin + half, begin + (2 * half)});
+    return places;
+  }
+
  private:
   [[nodiscard]] std::int64_t example_length(std::int64_t sample) const {
+    if (pairs_ > 0) return length_ / (2 * pairs_);
     const std::int64_t shortest = ceil_div(length_, summary_.examples_per_row);
     return shortest + static_cast<std::int64_t>(mix(1, sample) % (length_ - shortest + 1));
   }
@@ -45,12 +57,14 @@ class MadeUpRows final : public Dataset {
     return static_cast<std::int32_t>(at % example_length(sample));
   }
   [[nodiscard]] bool is_labelled(std::int64_t sample, std::int64_t at) const {
+    if (pairs_ > 0 && at >= 2 * pairs_ * example_length(sample)) return false;
     return summary_.examples_per_row == 1 || position(sample, at) >= example_length(sample) / 4;
   }
 
   DataSummary summary_;
   std::int64_t length_;
   std::int64_t vocab_size_;
+  std::int64_t pairs_;  ///< In a row.
 };
 
 bool has_sliding_window(const Job& job) {
@@ -93,8 +107,8 @@ void compile_and_plan(Job& job, const std::optional<GpuTarget>& gpu) {
 
 }  // namespace
 
-std::shared_ptr<Dataset> made_up_rows(std::int64_t length, std::int64_t vocab_size, bool packed) {
-  return std::make_shared<MadeUpRows>(length, vocab_size, packed);
+std::shared_ptr<Dataset> made_up_rows(std::int64_t length, std::int64_t vocab_size, bool packed, std::int64_t pairs) {
+  return std::make_shared<MadeUpRows>(length, vocab_size, packed || pairs > 0, pairs);
 }
 
 Job shrink_job(const Job& real) {
@@ -105,7 +119,7 @@ Job shrink_job(const Job& real) {
   const std::int64_t length = config.data.sequence_length;
   shrink_model(real.model, has_sliding_window(real) ? ceil_div(length, 3) : 0, config.parallel, config.model);
   Problems problems;
-  std::optional<Model> model = build_model(config, real.model_folder, problems);
+  std::optional<Model> model = build_model(config, real.source.folder, problems);
   problems.raise_if_any();
   job.model = std::move(model).value_or(Model{});
   // With one of LoRA's factors at zero, the other's first gradients would be lost in the rounding.
@@ -118,7 +132,8 @@ Job shrink_job(const Job& real) {
                        static_cast<double>(count_parameters(real.model.parameters).all);
   config.zero.reduce_bucket_size =
       1 + static_cast<std::int64_t>(share * static_cast<double>(config.zero.reduce_bucket_size));
-  job.data.train = made_up_rows(length, job.model.vocab_size, real.data.examples_per_row() > 1);
+  job.data.train = made_up_rows(length, job.model.vocab_size, real.data.examples_per_row() > 1,
+                                config.data.pairs_per_row() > 0 ? 1 : 0);
   compile_and_plan(job, real.compiled.options.gpu);
   return job;
 }

@@ -5,7 +5,9 @@
 namespace zt {
 
 /// Random tokens. Where rows are packed, each has up to 4 examples, of which only the later tokens are labelled.
-std::shared_ptr<Dataset> made_up_rows(std::int64_t length, std::int64_t vocab_size, bool packed);
+/// With `pairs`, it has so many of those instead.
+std::shared_ptr<Dataset> made_up_rows(std::int64_t length, std::int64_t vocab_size, bool packed,
+                                      std::int64_t pairs = 0);
 
 /// The job on its own ranks, with its layout, dtype and switches, but a tiny model of its family, a random start, and
 /// made-up rows that are packed if its own are. It takes a few steps, in each of which the update is in proportion to

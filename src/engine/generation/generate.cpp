@@ -1,42 +1,71 @@
 #include "engine/generation/generate.hpp"
 
 #include <algorithm>
+#include <cerrno>
 #include <cmath>
+#include <cstdlib>
 
-#include "checkpoint/hub/hub.hpp"
 #include "checkpoint/model_files.hpp"
-#include "checkpoint/model_folder.hpp"
 #include "data/chat/format.hpp"
 #include "engine/cuda/cuda_device.hpp"
 #include "engine/generation/forward_pass.hpp"
-#include "models/models.hpp"
+#include "engine/starting_model.hpp"
 #include "support/folders.hpp"
 #include "support/log.hpp"
 #include "support/machine.hpp"
 #include "support/text.hpp"
+#include "support/unfinished.hpp"
 
 namespace zt {
 namespace {
 
-fs::path find_folder(const fs::path& named) {
-  if (is_present(named / "config.json")) return named;
-  if (is_present(named / "final" / "config.json")) return named / "final";
-  if (is_present(named / "checkpoints")) {
-    throw InputError("{}: the run has no final/ yet; write a model with: zerotrain export {} --to DIR", named.string(),
-                     shell_word(named.string()));
+/// A model with its weights, from whatever was named.
+class Subject {
+ public:
+  explicit Subject(const GenerationRequest& request) : trained_(find_trained(request.model)) {
+    Config config;
+    config.precision.dtype = request.dtype;
+    config.file = request.model;
+    config.model.from = trained_.from;
+    if (trained_.checkpoint) describe_checkpoint(config);
+    Problems problems;
+    std::optional<StartingModel> start = describe_start(config, Fetch::weights, problems);
+    problems.raise_if_any();
+    start_ = std::move(start).value_or(StartingModel());
+    if (trained_.checkpoint) {
+      trained_.checkpoint->check(model().parameters, problems);
+    } else {
+      for (const std::string& notice : weights_.emplace(start_.source, model()).check({}, false, problems))
+        log_notice(notice);
+    }
+    problems.raise_if_any();
   }
-  return locate_model(named.string(), Fetch::weights);
-}
 
-Model describe_model(const fs::path& folder, DType dtype) {
-  Config config;
-  config.precision.dtype = dtype;
-  config.file = folder.string();
-  Problems problems;
-  std::optional<Model> model = build_model(config, folder, problems);
-  problems.raise_if_any();
-  return std::move(model).value_or(Model());
-}
+  [[nodiscard]] const Model& model() const { return start_.model; }
+  [[nodiscard]] const ModelSource& source() const { return start_.source; }
+  [[nodiscard]] const TensorSource& weights() const {
+    return weights_ ? static_cast<const TensorSource&>(*weights_) : *trained_.checkpoint;
+  }
+
+ private:
+  /// Its small files are exported to a folder of their own, so that the run's inputs need not be there any more.
+  void describe_checkpoint(Config& config) {
+    const Checkpoint& checkpoint = *trained_.checkpoint;
+    std::string folder = (fs::temp_directory_path() / "zerotrain-XXXXXX").string();
+    if (::mkdtemp(folder.data()) == nullptr)
+      throw RunError("{}: cannot make it: {}; set TMPDIR to another folder", folder, describe_errno(errno));
+    write_files(small_files_.emplace(folder).path(),
+                model_files(checkpoint.run_dir(), checkpoint.run(), config.precision.dtype));
+    adopt_model(config, checkpoint);
+    config.model = {.from = folder};
+    config.data = {};
+  }
+
+  TrainedModel trained_;
+  std::optional<Unfinished> small_files_;
+  StartingModel start_;
+  std::optional<StartingWeights> weights_;
+};
 
 std::vector<Token> encode_chat(const GenerationRequest& request, const Tokenizer& tokenizer) {
   data::Conversation conversation;
@@ -76,20 +105,19 @@ std::unique_ptr<Device> open_device(DeviceChoice choice) {
 }  // namespace
 
 std::string generate(const GenerationRequest& request, const std::function<void(const std::string&)>& on_token) {
-  const fs::path folder = find_folder(request.model);
-  const Model model = describe_model(folder, request.dtype);
-  const ModelFolder weights(folder, model.files);
-  Problems problems;
-  for (const std::string& notice : weights.check(model.parameters, {}, problems)) log_notice(notice);
-  problems.raise_if_any();
-  const GenerationConfig settings = read_generation_config(folder);
+  const Subject subject(request);
+  const Model& model = subject.model();
+  const fs::path folder = request.model;
+  const fs::path& small_files = subject.source().tokenizer;
+  GenerationConfig settings = read_generation_config(small_files);
+  if (!settings.eos_ids) settings = read_generation_config(subject.source().folder);
   for (const std::string& key : settings.unapplied) {
     log_notice(fmt::format("generation_config.json sets {}, which this command does not apply", key));
   }
-  if (!is_present(folder / "tokenizer.json")) {
+  if (!is_present(small_files / "tokenizer.json")) {
     throw InputError("{}: it has no tokenizer.json; copy the model's tokenizer files there", folder.string());
   }
-  const Tokenizer tokenizer = Tokenizer::load(folder);
+  const Tokenizer tokenizer = Tokenizer::load(small_files);
 
   const bool chats = tokenizer.has_chat_template() && !request.raw;
   if (request.system && !chats) {
@@ -104,7 +132,7 @@ std::string generate(const GenerationRequest& request, const std::function<void(
   const std::vector<Token> ends = settings.eos_ids.value_or(model.eos_ids);
 
   const auto device = open_device(request.device);
-  ForwardPass pass(model, weights, request.dtype, *device);
+  ForwardPass pass(model, subject.weights(), request.dtype, *device);
   std::string text;
   for (std::int64_t made = 0; made < request.max_new_tokens; ++made) {
     if (model.longest_sequence > 0 && std::ssize(tokens) > model.longest_sequence) {

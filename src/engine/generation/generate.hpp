@@ -1,6 +1,6 @@
 #pragma once
 
-// A short sample from a Hugging Face folder.
+// A short sample from a model.
 
 #include <cstdint>
 #include <functional>
@@ -13,7 +13,7 @@
 namespace zt {
 
 struct GenerationRequest {
-  std::string model;  ///< A Hugging Face folder, a hub id, or a run's output_dir.
+  std::string model;  ///< As find_trained takes it.
   std::string prompt;
   std::optional<std::string> system;
   bool raw = false;  ///< Continue the prompt as it is, even if the model has a chat template.

@@ -24,6 +24,7 @@
 #include "engine/ops/muon.hpp"
 #include "engine/ops/norm.hpp"
 #include "engine/ops/pick.hpp"
+#include "engine/ops/preference.hpp"
 #include "engine/ops/product.hpp"
 #include "engine/ops/rotary.hpp"
 #include "engine/ops/route.hpp"

@@ -1,16 +1,19 @@
 #pragma once
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/nll_loss.h>
+
 #include "engine/ops/calls.hpp"
 
 namespace zt {
 namespace aten {
 
-/// The sum over the tokens whose label is not negative, in at least fp32.
-inline at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& labels, float cap) {
+/// Of the tokens whose label is not negative, in at least fp32.
+inline at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& labels, float cap,
+                                at::Reduction::Reduction reduction = at::Reduction::Sum) {
   constexpr std::int64_t ignored = -1;
   const Tensor capped = cap > 0 ? widened(logits).div(cap).tanh().mul(cap) : widened(logits);
-  return at::nll_loss(capped.log_softmax(-1), labels.to(at::kLong).clamp_min(ignored), {}, at::Reduction::Sum, ignored);
+  return at::nll_loss(capped.log_softmax(-1), labels.to(at::kLong).clamp_min(ignored), {}, reduction, ignored);
 }
 
 }  // namespace aten
@@ -36,17 +39,23 @@ inline void launch(const op::PartialSoftmax& op, const PlacedNode& node) {
   });
 }
 
+/// Runs the kernel for one share of a chunk, on the whole vocabulary or on this rank's part of it.
+inline void launch_loss(const PlacedNode& node, Range rows, const CrossEntropyArgs& args) {
+  const Matrix gathered = node[op::Loss::parts];
+  if (!gathered) return node.kernels.run(args);
+  const Matrix parts{gathered.data, DType::f32, gathered.columns / 2, 2 * gathered.rows, 2 * gathered.rows};
+  node.kernels.run(PartialCrossEntropyArgs{args, parts.block({0, parts.rows}, {2 * rows.begin, 2 * rows.end}),
+                                           node.tensor_rank() * node[op::Loss::logits].columns});
+}
+
 inline void launch(const op::CrossEntropy& op, const PlacedNode& node) {
   const MicroBatch& batch = node.call.batch;
   if (batch.sampling.logits) return node.kernels.run(CombineArgs{batch.sampling.logits, node[op.logits]});
   for_each_share(op, node, [&](Range rows, const Matrix& logits, const std::int32_t* labels) {
-    const CrossEntropyArgs args{logits, labels, batch.loss_sum, node[op.gradient] ? batch.gradient_scale : nullptr,
-                                op.cap};
-    const Matrix gathered = node[op.parts];
-    if (!gathered) return node.kernels.run(args);
-    const Matrix parts{gathered.data, DType::f32, gathered.columns / 2, 2 * gathered.rows, 2 * gathered.rows};
-    node.kernels.run(PartialCrossEntropyArgs{args, parts.block({0, parts.rows}, {2 * rows.begin, 2 * rows.end}),
-                                             node.tensor_rank() * node[op.logits].columns});
+    launch_loss(
+        node, rows,
+        {logits, labels, op.weighted ? nullptr : batch.loss_sum, node[op.gradient] ? batch.gradient_scale : nullptr,
+         op.cap, nullptr, op.weighted ? batch.preference.per_token + (labels - batch.labels) : nullptr});
   });
 }
 
@@ -66,6 +75,7 @@ inline void run_in_parts(Trial& trial, const CrossEntropyArgs& args) {
   for (int rank = 0; rank < 3; ++rank) {
     PartialCrossEntropyArgs own{args, parts, bounds.at(rank)};
     own.logits = logits_of(rank);
+    if (args.losses != nullptr) own.losses += rank * logits.rows;
     trial.kernels().run(own);
   }
 }
@@ -79,13 +89,23 @@ inline void check_cross_entropy(Trial& trial, int variant, float cap, bool in_pa
   const Operand sum = trial.output(1, 1, DType::f64, /*accumulate=*/true);
   const float scale = 24;
   const bool with_gradient = variant != 1;
-  const CrossEntropyArgs args{logits, trial.on_device(labels), static_cast<double*>(sum.data),
-                              with_gradient ? trial.on_device(std::vector{scale}) : nullptr, cap};
+  const Operand weights = variant == 2 ? trial.random(1, logits.rows, DType::f32) : Operand{};
+  const Operand losses = variant == 0 ? Operand{} : trial.output(1, (in_parts ? 3 : 1) * logits.rows, DType::f32);
+  const CrossEntropyArgs args{logits,
+                              trial.on_device(labels),
+                              static_cast<double*>(sum.data),
+                              with_gradient ? trial.on_device(std::vector{scale}) : nullptr,
+                              cap,
+                              static_cast<float*>(losses.data),
+                              static_cast<float*>(weights.data)};
   in_parts ? run_in_parts(trial, args) : trial.kernels().run(args);
   const Tensor x = leaf(host(logits));
-  const Tensor loss = aten::cross_entropy(x, host(labels), cap);
-  compare_sum(trial, "loss_sum", sum, loss);
-  loss.mul(scale).backward();
+  const Tensor each = aten::cross_entropy(x, host(labels), cap, at::Reduction::None);
+  compare_sum(trial, "loss_sum", sum, each.sum());
+  const Tensor in_first_part = host(labels).lt(logits.columns / 3);
+  compare(trial, "losses", losses,
+          in_parts ? at::cat({each.mul(in_first_part), each.mul(in_first_part.logical_not()), each.mul(0)}) : each);
+  (weights ? each.mul(host_vector(weights)) : each).sum().mul(scale).backward();
   compare(trial, "logits", logits, with_gradient ? x.grad() : x);
 }
 

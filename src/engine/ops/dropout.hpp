@@ -10,7 +10,7 @@ inline Tensors define(const op::Dropout& op, const EagerNode& node) {
 
 inline void launch(const op::Dropout& op, const PlacedNode& node) {
   node.kernels.run(DropoutArgs{node[op.y], node[op.x], node[op.addend], node.draw(op.mask, node.first_token(op.x)),
-                               node.sequence_length()});
+                               node.model.options.sequence_length});
 }
 
 inline void check(For<DropoutArgs> /*kernel*/, Trial& trial, int variant) {

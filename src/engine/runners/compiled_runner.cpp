@@ -13,23 +13,18 @@ class CompiledRunner final : public UnitRunner {
   CompiledRunner(const CompiledModel& model, Device& device)
       : model_(model), kernels_(device.kernels()), rotary_tables_(model, device) {}
 
-  /// A phase is its nodes for one chunk after another, and a span is what lies between two of its transfers.
+  /// A span is what lies between two of a phase's transfers.
   void run(const UnitCall& call) override {
-    const CompiledUnit& unit = model_.units[call.unit];
-    const Range tokens = tokens_for(call);
     int span = 0;
-    for (std::int64_t first = tokens.begin; first < tokens.end && span <= call.span; first += unit.chunk_tokens) {
-      const Range chunk = overlap(tokens, {first, first + unit.chunk_tokens});
-      for (const Node& node : unit.nodes[call.phase]) {
-        node.op.visit([&]<class Kind>(const Kind& op) {
-          if constexpr (Kind::traits.reach == Reach::ranks) {
-            ++span;
-          } else if (span == call.span) {
-            launch(op, PlacedNode{node, model_, call, chunk, rotary_tables_.matrices, kernels_});
-          }
-        });
-      }
-    }
+    model_.units[call.unit].for_each_call(call.phase, tokens_for(call), [&](const Node& node, Range chunk) {
+      node.op.visit([&]<class Kind>(const Kind& op) {
+        if constexpr (Kind::traits.reach == Reach::ranks) {
+          ++span;
+        } else if (span == call.span) {
+          launch(op, PlacedNode{node, model_, call, chunk, rotary_tables_.matrices, kernels_});
+        }
+      });
+    });
   }
 
  private:

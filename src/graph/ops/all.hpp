@@ -25,6 +25,7 @@
 #include "graph/ops/multiply.hpp"
 #include "graph/ops/norm.hpp"
 #include "graph/ops/pick.hpp"
+#include "graph/ops/preference.hpp"
 #include "graph/ops/product.hpp"
 #include "graph/ops/redistribute.hpp"
 #include "graph/ops/rotary.hpp"
@@ -41,9 +42,10 @@ struct Ops {
 };
 
 struct Op::Any {
-  using OfModels = Ops<op::Activate, op::Add, op::Attention, op::Balance, op::Convolution, op::Copy, op::CrossEntropy,
-                       op::Decay, op::DeltaRule, op::Dropout, op::Embedding, op::Experts, op::Multiply, op::Norm,
-                       op::Pick, op::Product, op::Rotary, op::Route, op::Scale, op::Split>;
+  using OfModels =
+      Ops<op::Activate, op::Add, op::Attention, op::Balance, op::Convolution, op::Copy, op::CrossEntropy, op::Decay,
+          op::DeltaRule, op::Dropout, op::Embedding, op::Experts, op::Multiply, op::Norm, op::Pick, op::Preference,
+          op::Product, op::Rotary, op::Route, op::Scale, op::Split, op::TokenLoss>;
   OfModels::With<op::ActivateBackward, op::AllGather, op::AllToAll, op::AttentionBackward, op::Bias, op::Collect,
                  op::ColumnSum, op::ConvolutionBackward, op::Deal, op::DecayBackward, op::Decode, op::DeltaRuleBackward,
                  op::EmbeddingBackward, op::ExpertsBackward, op::Join, op::Maximum, op::NormBackward,

@@ -9,7 +9,7 @@ namespace op {
 struct Dropout {
   static constexpr In x{0}, addend{1};
   static constexpr Out y{0};
-  static constexpr Traits traits{"dropout", Reach::place, Selective::recomputes, addend};
+  static constexpr Traits traits{"dropout", Reach::token, Selective::recomputes, addend};
   Mask mask;
 
   static bool fits(const NodeView& node) { return node.all_have(node.columns(x), addend, y); }

@@ -95,7 +95,13 @@ __device__ __forceinline__ void store_gradient(const LogitsRow& row, Cap<Capped>
   });
 }
 
+__device__ __forceinline__ float noted(const CrossEntropyArgs& args, std::int64_t index, float loss) {
+  if (args.losses != nullptr && thread_in_block() == 0) args.losses[index] = loss;
+  return loss;
+}
+
 __device__ __forceinline__ void skip_row(const CrossEntropyArgs& args, std::int64_t index) {
+  noted(args, index, 0);
   if (args.gradient_scale == nullptr) return;
   for_own_packs(index, {0, args.logits.columns}, [&](Place place) { store(args.logits, place, Pack{}); });
 }
@@ -121,11 +127,12 @@ ZT_KERNEL sum_partial_cross_entropy(const __grid_constant__ PartialCrossEntropyA
     }
     const Softmax softmax = args.softmax_at(index);
     const std::int64_t label = args.labels[index] - args.first_label;
-    if (label >= 0 && label < args.logits.columns)
-      loss += logf(softmax.sum) + (softmax.peak - capped(load(args.logits, {index, label, 1}))[0]);
+    const bool has_label = label >= 0 && label < args.logits.columns;
+    loss += noted(args, index,
+                  has_label ? logf(softmax.sum) + (softmax.peak - capped(load(args.logits, {index, label, 1}))[0]) : 0);
     __syncthreads();  // Another thread may now overwrite the label's logit.
     if (args.gradient_scale != nullptr)
-      store_gradient(LogitsRow{args.logits, index, {}}, capped, softmax, label, *args.gradient_scale);
+      store_gradient(LogitsRow{args.logits, index, {}}, capped, softmax, label, args.scale_at(index));
   }
   if (thread_in_block() == 0) partial_sums[blockIdx.x] = loss;
 }
@@ -152,8 +159,8 @@ sum_cross_entropy(const __grid_constant__ LossArgs args, double* partial_sums) {
     // Read before the barriers in softmax_of, after which another thread may overwrite it.
     const float label_logit = capped(load(logits, {index, label, 1}))[0];
     const Softmax softmax = softmax_of(row, capped);
-    loss += logf(softmax.sum) + (softmax.peak - label_logit);
-    if (args.gradient_scale != nullptr) store_gradient(row, capped, softmax, label, *args.gradient_scale);
+    loss += noted(args, index, logf(softmax.sum) + (softmax.peak - label_logit));
+    if (args.gradient_scale != nullptr) store_gradient(row, capped, softmax, label, args.scale_at(index));
   }
   if (thread_in_block() == 0) partial_sums[blockIdx.x] = loss;
 }

@@ -20,14 +20,15 @@ ZT_KERNEL add_partial_sums(const Total* partial_sums, int count, Total* total) {
   if (thread_in_block() == 0) *total += sum;
 }
 
-/// Adds to *total what the kernel's blocks, which are at most the grid's, leave in their partial sums.
+/// Adds to *total, if that is given, what the kernel's blocks, which are at most the grid's, leave in their partial
+/// sums.
 template <class Args>
 void add_over_blocks(const Queue& queue, Grid grid, void (*kernel)(Args, double*), const Args& args, double* total) {
   const std::int64_t room = queue.workspace.bytes() / size_of(DType::f64);
   grid.x = std::min({grid.x, most_partial_sums, room});
   auto* const partial_sums = static_cast<double*>(queue.workspace.data);
   launch(queue, grid, kernel, args, partial_sums);
-  launch(queue, {}, add_partial_sums<double>, partial_sums, static_cast<int>(grid.x), total);
+  if (total != nullptr) launch(queue, {}, add_partial_sums<double>, partial_sums, static_cast<int>(grid.x), total);
 }
 
 }  // namespace zt::cuda

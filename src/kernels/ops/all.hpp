@@ -24,6 +24,7 @@
 #include "kernels/ops/muon.hpp"
 #include "kernels/ops/norm.hpp"
 #include "kernels/ops/pick.hpp"
+#include "kernels/ops/preference.hpp"
 #include "kernels/ops/product.hpp"
 #include "kernels/ops/rotary.hpp"
 #include "kernels/ops/route.hpp"
@@ -41,7 +42,7 @@ using KernelCall =
                  AttentionBackwardArgs, SinksArgs, PickArgs, RouteArgs, RouteBackwardArgs, BalanceArgs, AssignArgs,
                  MoveRowsArgs, ExpertGateArgs, GroupedProductArgs, ConvolutionArgs, ConvolutionBackwardArgs, DecayArgs,
                  DeltaRuleArgs, DeltaRuleBackwardArgs, CrossEntropyArgs, PartialSoftmaxArgs, PartialCrossEntropyArgs,
-                 DecodeArgs, MaximumArgs, Fp8ProductArgs, AddSquaresArgs, AdamwArgs, SgdArgs, MomentumArgs,
-                 NormaliseArgs, ZeroArgs>;
+                 PreferenceArgs, DecodeArgs, MaximumArgs, Fp8ProductArgs, AddSquaresArgs, AdamwArgs, SgdArgs,
+                 MomentumArgs, NormaliseArgs, ZeroArgs>;
 
 }  // namespace zt

@@ -6,17 +6,24 @@
 
 namespace zt {
 
-/// Adds each labelled row's cross-entropy to *loss_sum. A negative label marks a row that does not count.
-/// With `gradient_scale`, the logits are replaced by *gradient_scale times the gradient of that sum.
+/// Adds each labelled row's cross-entropy to *loss_sum, if that is given. A negative label marks a row that does not
+/// count. With `gradient_scale`, the logits are replaced by *gradient_scale times the gradient of that sum.
 struct CrossEntropyArgs {
   static constexpr const char* name = "cross_entropy";
   Matrix logits;
   const std::int32_t* labels = nullptr;
   double* loss_sum = nullptr;
   const float* gradient_scale = nullptr;
-  float cap = 0;  ///< Unless it is 0, a logit x counts as cap * tanh(x / cap).
+  float cap = 0;                   ///< Unless it is 0, a logit x counts as cap * tanh(x / cap).
+  float* losses = nullptr;         ///< Optional: gets each row's term of the sum.
+  const float* weights = nullptr;  ///< Optional: a further factor for each labelled row's gradient.
 
-  [[nodiscard]] auto addresses() const { return addresses_of(logits, labels, loss_sum, gradient_scale); }
+  [[nodiscard]] ZT_PORTABLE float scale_at(std::int64_t row) const {
+    return weights == nullptr ? *gradient_scale : *gradient_scale * weights[row];
+  }
+  [[nodiscard]] auto addresses() const {
+    return addresses_of(logits, labels, loss_sum, gradient_scale, losses, weights);
+  }
   void check(auto require) const {
     require(within(labels, logits.rows, {INT32_MIN, logits.columns}), "every label has a logit");
   }
@@ -58,7 +65,9 @@ struct PartialCrossEntropyArgs : CrossEntropyArgs {
   }
 
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): arguments are always taken by their own type
-  [[nodiscard]] auto addresses() const { return addresses_of(logits, labels, loss_sum, gradient_scale, parts); }
+  [[nodiscard]] auto addresses() const {
+    return addresses_of(logits, labels, loss_sum, gradient_scale, losses, weights, parts);
+  }
   void check(auto require) const {
     require(parts.columns == 2 * logits.rows && parts.dtype == DType::f32, "each part has a softmax for each row");
   }

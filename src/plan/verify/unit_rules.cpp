@@ -74,6 +74,7 @@ class UnitInterpreter {
     phase_ = phase;
     contributed_.clear();
     transfers_.clear();
+    redistributions_.clear();
     std::erase_if(intact_, [&](ValueId value) {
       const Region region = unit_.places[value].region;
       return region == Region::scratch || promised().written_bytes[region] > 0;
@@ -81,9 +82,11 @@ class UnitInterpreter {
     for (const Node& node : unit_.nodes[phase]) {
       node_ = &node;
       apply({node, unit_.values});
+      if (traits_of(node).reach == Reach::batch) end_sweep();
     }
     node_ = nullptr;
-    check_redistributions();
+    end_sweep();
+    require(redistributions_ == promised().redistributions, Rule::nodes, "its transfers are not those of its profile");
     require(std::ranges::is_permutation(contributed_, promised().gradients), Rule::nodes,
             "its gradients are not those of its profile");
     for (const Region region : promised().regions()) {
@@ -99,10 +102,10 @@ class UnitInterpreter {
   void check_tokens(const NodeView& view) {
     const Reach reach = traits_of(view.node).reach;
     if (reach == Reach::ranks) return transfers_.push_back(&view.node);
-    require(unit_.chunk_tokens == options_.own_tokens() || reach == Reach::token, Rule::nodes,
+    require(unit_.chunk_tokens == options_.own_tokens() || reach == Reach::token || reach == Reach::batch, Rule::nodes,
             "it cannot run on a chunk of the tokens");
     std::set<int> shares;
-    if (reach == Reach::sequence) shares.insert(options_.ranks.size());
+    if (reach == Reach::sequence || reach == Reach::batch) shares.insert(options_.ranks.size());
     for (const std::vector<ValueId>* operands : {&view.node.inputs, &view.node.outputs}) {
       for (const ValueId id : *operands) {
         if (id && unit_.values[id].is_per_token()) shares.insert(unit_.values[id].shares);
@@ -112,9 +115,9 @@ class UnitInterpreter {
             "its operands are of different tokens, or it lacks some that it needs");
   }
 
-  /// The profile must list each transfer of each chunk, with the bytes of its operands.
-  void check_redistributions() const {
-    std::vector<Redistribution> wanted;
+  /// The nodes so far have run on every chunk. The profile must list each transfer of each, with the bytes of its
+  /// operands, and of their scratch only the last chunk's is left.
+  void end_sweep() {
     for (std::int64_t first = 0; first < options_.own_tokens(); first += unit_.chunk_tokens) {
       const Range chunk = zt::overlap(Range{first, first + unit_.chunk_tokens}, Range{0, options_.own_tokens()});
       const auto slice_of = [&](ValueId id) {
@@ -125,13 +128,14 @@ class UnitInterpreter {
         return RegionSlice{place.region, Range{rows.begin * width, rows.end * width}.shifted(place.offset)};
       };
       for (const Node* node : transfers_) {
-        Redistribution& transfer = wanted.emplace_back(redistribution_of(*node).value_or(Redistribution{}));
+        Redistribution& transfer = redistributions_.emplace_back(redistribution_of(*node).value_or(Redistribution{}));
         transfer.dtype = unit_.values[node->result()].kind == ValueInfo::Kind::statistic ? DType::f32 : options_.dtype;
         transfer.from = slice_of(node->inputs.front());
         transfer.into = slice_of(node->result());
       }
     }
-    require(wanted == promised().redistributions, Rule::nodes, "its transfers are not those of its profile");
+    transfers_.clear();
+    std::erase_if(intact_, [&](ValueId value) { return unit_.places[value].region == Region::scratch; });
   }
 
   void apply(const NodeView& view) {
@@ -206,7 +210,8 @@ class UnitInterpreter {
   std::set<ValueId> computed_;
   std::set<ValueId> intact_;  ///< Those of them that their memory still holds.
   std::set<ParamId> contributed_;
-  std::vector<const Node*> transfers_;
+  std::vector<const Node*> transfers_;  ///< Of one sweep over the chunks.
+  std::vector<Redistribution> redistributions_;
 };
 
 }  // namespace

@@ -44,7 +44,15 @@ std::string model_line(const DryRunFacts& facts) {
     line += fmt::format(" ({} train{})", format_count(static_cast<double>(facts.trainable_parameters)),
                         config.lora ? ", by LoRA" : "");
   }
-  return line + ", from " + (config.model.from.empty() ? "a random start" : short_path(config.model.from).string());
+  return line + ", from " + facts.weights_from;
+}
+
+std::string rate_text(const DryRunFacts& facts) {
+  const Config& config = facts.config;
+  const std::string text = fmt::format("lr {} {}", config.optimizer.lr, value_text(config, "lr_schedule.type"));
+  if (config.lr_schedule.type == LrScheduleType::constant && facts.first_lr == facts.last_lr) return text;
+  return text + fmt::format(": {:.3g} at step {}, {:.3g} at step {}", facts.first_lr, facts.first_step, facts.last_lr,
+                            facts.steps);
 }
 
 std::string data_line(const DryRunFacts& facts) {
@@ -72,9 +80,9 @@ std::string job_section(const DryRunFacts& facts) {
                                         facts.cuda ? "cuda" : "cpu", mesh.data_ranks(), describe_zero(config),
                                         describe_parallel(config), mesh.stages() > 1 ? stages : "")) +
          paragraph("step",
-                   fmt::format("{}, compile {}, checkpointing {}{}; {}, lr {} {}", describe_formats(config),
+                   fmt::format("{}, compile {}, checkpointing {}{}; {}{}, {}", describe_formats(config),
                                value("compile.mode"), value("activation_checkpointing.mode"), describe_offload(config),
-                               value("optimizer.type"), config.optimizer.lr, value("lr_schedule.type"))) +
+                               config.dpo ? "DPO, " : "", value("optimizer.type"), rate_text(facts))) +
          paragraph("output", short_path(config.run.output_dir).string());
 }
 
@@ -270,6 +278,9 @@ std::string dry_run_json(const DryRunFacts& facts) {
   json.put("parameters", Datum::of_integer(facts.parameters));
   json.put("trainable_parameters", Datum::of_integer(facts.trainable_parameters));
   json.put("steps", Datum::of_integer(facts.steps));
+  json.put("weights_from", Datum::of_text(facts.weights_from));
+  json.put("first_lr", Datum::of_number(facts.first_lr));
+  json.put("last_lr", Datum::of_number(facts.last_lr));
   json.put("samples", Datum::of_integer(facts.samples));
   json.put("samples_estimated", Datum::of_boolean(facts.samples_estimated));
   Datum& blocks = json.put("blocks_per_stage", Datum::of_list());

@@ -28,6 +28,9 @@ struct DryRunFacts {
   bool samples_estimated = false;
   std::int64_t validation_samples = 0;
   std::vector<std::string> notices;
+  std::string weights_from = "a random start";
+  std::int64_t first_step = 1;  ///< That the job would take.
+  double first_lr = 0, last_lr = 0;
   std::optional<std::int64_t> device_bytes;  ///< What --device-memory gave.
   std::optional<Fit> fit;                    ///< If the job exceeds that, and some change would do.
 };

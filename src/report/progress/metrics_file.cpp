@@ -47,7 +47,7 @@ std::int64_t MetricsFile::read_history(const fs::path& path, std::int64_t resume
     trailing_validation_.reset();
     if (const auto loss = number_at(line, R"("loss")")) history_.losses.push_back(static_cast<float>(*loss));
     if (const auto loss = number_at(line, R"("val_loss")"); loss && step >= 0) {
-      history_.validation = ValidationResult{static_cast<std::int64_t>(step), *loss};
+      history_.validations.push_back({static_cast<std::int64_t>(step), *loss});
       trailing_validation_ = static_cast<std::int64_t>(kept);
     }
   }
@@ -61,6 +61,12 @@ void MetricsFile::add(const StepRecord& record) {
                   record.step, json_number(record.loss), record.skipped ? "null" : json_number(record.grad_norm),
                   json_number(record.lr), record.tokens, json_number(record.step_seconds),
                   json_number(record.tokens_per_second), record.peak_tensor_bytes, record.peak_rss_bytes);
+  if (record.real_tokens) {
+    line += fmt::format(R"(, "real_tokens": {}, "real_tokens_per_second": {})", *record.real_tokens,
+                        json_number(static_cast<double>(*record.real_tokens) / record.step_seconds));
+  }
+  if (record.reward_margin) line += R"(, "reward_margin": )" + json_number(*record.reward_margin);
+  if (record.reward_accuracy) line += R"(, "reward_accuracy": )" + json_number(*record.reward_accuracy);
   if (record.skipped) line += R"(, "skipped": true)";
   if (record.loss_scale) line += R"(, "loss_scale": )" + json_number(*record.loss_scale);
   if (record.mfu) line += R"(, "mfu": )" + json_number(*record.mfu);
@@ -73,12 +79,13 @@ void MetricsFile::add(const StepRecord& record) {
 }
 
 void MetricsFile::add(const ValidationResult& result) {
-  if (trailing_validation_ && history_.validation && history_.validation->step == result.step) {
+  if (trailing_validation_ && history_.validations.back().step == result.step) {
+    history_.validations.pop_back();
     file_.cut_to(*trailing_validation_);
   }
   trailing_validation_ = file_.size();
   file_.append(fmt::format("{{\"step\": {}, \"val_loss\": {}}}\n", result.step, json_number(result.loss)));
-  history_.validation = result;
+  history_.validations.push_back(result);
 }
 
 }  // namespace zt

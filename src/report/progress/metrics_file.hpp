@@ -19,7 +19,7 @@ struct ValidationResult {
 /// What the lines that a resumed run keeps say.
 struct History {
   std::vector<float> losses;
-  std::optional<ValidationResult> validation;  ///< The latest.
+  std::vector<ValidationResult> validations;
 };
 
 /// Each line reaches the system in one write, so a reader or a kill sees at most one torn line, the last.

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdio>
 #include <limits>
 
@@ -39,6 +40,7 @@ void draw(const Progress& progress) {
 
 std::vector<Scalar> scalars_of(const StepRecord& record) {
   constexpr double absent = std::numeric_limits<double>::quiet_NaN();
+  const double real_tokens = record.real_tokens ? static_cast<double>(*record.real_tokens) : absent;
   return {{"loss", record.loss},
           {"grad_norm", record.skipped ? absent : record.grad_norm},
           {"lr", record.lr},
@@ -47,10 +49,26 @@ std::vector<Scalar> scalars_of(const StepRecord& record) {
           {"tokens_per_second", record.tokens_per_second},
           {"peak_tensor_bytes", static_cast<double>(record.peak_tensor_bytes)},
           {"peak_rss_bytes", static_cast<double>(record.peak_rss_bytes)},
+          {"real_tokens", real_tokens},
+          {"real_tokens_per_second", real_tokens / record.step_seconds},
+          {"reward_margin", record.reward_margin.value_or(absent)},
+          {"reward_accuracy", record.reward_accuracy.value_or(absent)},
           {"loss_scale", record.loss_scale.value_or(absent)},
           {"mfu", record.mfu.value_or(absent)},
           {"balance_loss", record.balance_loss.value_or(absent)},
           {"busiest_expert", record.busiest_expert.value_or(absent)}};
+}
+
+/// The first, the best and the last.
+std::string summary_of(const std::vector<ValidationResult>& all) {
+  const auto shown = [](const ValidationResult& result) {
+    return fmt::format("{:.4f} at step {}", result.loss, result.step);
+  };
+  if (all.size() == 1) return shown(all.front());
+  const auto best = std::ranges::min(all, {}, [](const ValidationResult& result) {
+    return std::isnan(result.loss) ? std::numeric_limits<double>::infinity() : result.loss;
+  });
+  return fmt::format("first {}, best {}, last {}", shown(all.front()), shown(best), shown(all.back()));
 }
 
 }  // namespace
@@ -71,7 +89,7 @@ struct Reporter::Outputs {
     const History& history = metrics.history();
     const auto steps_left = static_cast<double>(std::max<std::int64_t>(options.last_step - latest.step, 0));
     return {latest, options.last_step, steps_left * typical_step_seconds, history.losses,
-            history.validation ? std::optional(history.validation->loss) : std::nullopt};
+            history.validations.empty() ? std::nullopt : std::optional(history.validations.back().loss)};
   }
 
   /// The first and last steps, every tenth of the run, and between them ever less often, down to twice a minute.
@@ -104,6 +122,10 @@ struct Reporter::Outputs {
                           format_duration(seconds_since(started)),
                           format_count(static_cast<double>(tokens) / step_seconds));
     }
+    if (real_tokens < tokens) {
+      text += fmt::format("; without padding, {} and {} tokens/s", format_count(static_cast<double>(real_tokens)),
+                          format_count(static_cast<double>(real_tokens) / step_seconds));
+    }
     return text;
   }
 
@@ -112,7 +134,8 @@ struct Reporter::Outputs {
   std::unique_ptr<EventFile> events;
   StepRecord latest;
   bool live = stderr_is_terminal();
-  std::int64_t tokens = 0;  ///< In this job, as is the next.
+  std::int64_t tokens = 0;  ///< In this job, as are the next two.
+  std::int64_t real_tokens = 0;
   double step_seconds = 0;
   double typical_step_seconds = 0;
   Clock::time_point started = Clock::now();
@@ -132,6 +155,7 @@ void Reporter::step(const StepRecord& record) {
   out.event_file().add(record.step, scalars_of(record));
   out.latest = record;
   out.tokens += record.tokens;
+  out.real_tokens += record.real_tokens.value_or(record.tokens);
   out.step_seconds += record.step_seconds;
   // A mean of the last hundred steps or so. A job's first step is slow, and counts only until there is a second.
   const auto weight = static_cast<double>(std::clamp<std::int64_t>(record.step - out.options.resumed_step - 1, 1, 100));
@@ -148,8 +172,8 @@ void Reporter::validation(std::int64_t step, double loss) {
 }
 
 bool Reporter::validated(std::int64_t step) const {
-  const auto& latest = outputs_->metrics.history().validation;
-  return latest && latest->step == step;
+  const auto& all = outputs_->metrics.history().validations;
+  return !all.empty() && all.back().step == step;
 }
 
 void Reporter::finish(Ending ending) {
@@ -168,8 +192,8 @@ void Reporter::finish(Ending ending) {
     item("loss", fmt::format("{:.4f} -> {:.4f}{}", history.losses.front(), history.losses.back(),
                              out.live ? "  " + sparkline(history.losses, 40) : ""));
   }
-  if (history.validation)
-    item("validation", fmt::format("{:.4f} at step {}", history.validation->loss, history.validation->step));
+  if (!history.validations.empty()) item("validation", summary_of(history.validations));
+  path_item("best", "best");
   if (ending == Ending::finished) {
     path_item("model", "final");
     path_item("adapter", "adapter");

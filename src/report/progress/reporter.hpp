@@ -26,7 +26,9 @@ struct StepRecord {
   std::optional<double> loss_scale;
   std::optional<double> mfu;  ///< A share of 1.
   std::optional<std::int64_t> allocations;
-  std::optional<double> balance_loss, busiest_expert;  ///< Of a model with routed experts.
+  std::optional<double> balance_loss, busiest_expert;    ///< Of a model with routed experts.
+  std::optional<std::int64_t> real_tokens;               ///< Without the padding.
+  std::optional<double> reward_margin, reward_accuracy;  ///< Under DPO.
 };
 
 struct ReporterOptions {

@@ -65,12 +65,13 @@ double cross_entropy_row(Row logits, Index columns, Index label, const float* gr
 }
 
 /// The same under a cap. `capped` is room for a row of floats.
-double capped_row(const CrossEntropyArgs& args, Row logits, Index label, Row capped, Row next) {
+double capped_row(const CrossEntropyArgs& args, Row logits, Index label, const float* gradient_scale, Row capped,
+                  Row next) {
   const Range columns{0, args.logits.columns};
   const Cap cap{args.cap};
   for_spans(columns, [&](Span at) { capped.set(at, cap.of(logits[at])); });
-  const double loss = cross_entropy_row(capped, columns.end, label, args.gradient_scale, capped, next);
-  if (args.gradient_scale == nullptr) return loss;
+  const double loss = cross_entropy_row(capped, columns.end, label, gradient_scale, capped, next);
+  if (gradient_scale == nullptr) return loss;
   for_spans(columns, [&](Span at) { logits.set(at, capped[at] * cap.slope_at(logits[at])); });
   return loss;
 }
@@ -85,7 +86,7 @@ double partial_row(const PartialCrossEntropyArgs& args, Index row) {
   const Vec label_logit = has_label ? logits[at_label] : all(0);
   if (args.gradient_scale != nullptr) {
     const auto gradient = [&](Vec x, float target) {
-      const Vec plain = ((exponential(below_peak(x)) * all(1 / softmax.sum)) - all(target)) * all(*args.gradient_scale);
+      const Vec plain = ((exponential(below_peak(x)) * all(1 / softmax.sum)) - all(target)) * all(args.scale_at(row));
       return args.cap > 0 ? plain * cap.slope_at(x) : plain;
     };
     for_spans({0, args.logits.columns}, [&](Span at) { logits.set(at, gradient(logits[at], 0)); });
@@ -94,27 +95,35 @@ double partial_row(const PartialCrossEntropyArgs& args, Index row) {
   return has_label ? std::log(double{softmax.sum}) - hn::GetLane(below_peak(label_logit)) : 0;
 }
 
+/// Calls loss_of(row, the row to fetch meanwhile, part) for each labelled row.
+void sum_losses(Workers& workers, const CrossEntropyArgs& args, const auto& loss_of) {
+  const double total = sum_of_shares(workers, args.logits.rows, args.logits.columns + 1, [&](Range rows, int part) {
+    double sum = 0;
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const double loss = args.labels[row] >= 0 ? loss_of(row, std::min(row + 1, rows.end - 1), part) : 0;
+      if (args.labels[row] < 0 && args.gradient_scale != nullptr) zero_row(args.logits, row);
+      if (args.losses != nullptr) args.losses[row] = static_cast<float>(loss);
+      sum += loss;
+    }
+    return sum;
+  });
+  if (args.loss_sum != nullptr) *args.loss_sum += total;
+}
+
 }  // namespace
 
 template <>
 void run(Workers& workers, const CrossEntropyArgs& args) {
   const Matrix& logits = args.logits;
-  *args.loss_sum += sum_of_shares(workers, logits.rows, logits.columns, [&](Range rows, int part) {
-    double sum = 0;
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      const Row values = row_of(logits, row);
-      if (args.labels[row] >= 0) {
-        const Row powers =
-            logits.dtype == DType::f32 && args.cap == 0 ? values : Row{workers.scratch(part, logits.columns)};
-        const Row next = row_of(logits, std::min(row + 1, rows.end - 1));
-        sum += args.cap > 0
-                   ? capped_row(args, values, args.labels[row], powers, next)
-                   : cross_entropy_row(values, logits.columns, args.labels[row], args.gradient_scale, powers, next);
-      } else if (args.gradient_scale != nullptr) {
-        zero_row(logits, row);
-      }
-    }
-    return sum;
+  sum_losses(workers, args, [&](Index row, Index next, int part) {
+    const Row values = row_of(logits, row);
+    const Row powers =
+        logits.dtype == DType::f32 && args.cap == 0 ? values : Row{workers.scratch(part, logits.columns)};
+    const float factor = args.gradient_scale == nullptr ? 0 : args.scale_at(row);
+    const float* const scale = args.gradient_scale == nullptr ? nullptr : &factor;
+    return args.cap > 0
+               ? capped_row(args, values, args.labels[row], scale, powers, row_of(logits, next))
+               : cross_entropy_row(values, logits.columns, args.labels[row], scale, powers, row_of(logits, next));
   });
 }
 
@@ -142,17 +151,7 @@ void run(Workers& workers, const PartialSoftmaxArgs& args) {
 
 template <>
 void run(Workers& workers, const PartialCrossEntropyArgs& args) {
-  *args.loss_sum += sum_of_shares(workers, args.logits.rows, args.logits.columns + 1, [&](Range rows, int /*part*/) {
-    double sum = 0;
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      if (args.labels[row] >= 0) {
-        sum += partial_row(args, row);
-      } else if (args.gradient_scale != nullptr) {
-        zero_row(args.logits, row);
-      }
-    }
-    return sum;
-  });
+  sum_losses(workers, args, [&](Index row, Index /*next*/, int /*part*/) { return partial_row(args, row); });
 }
 
 }  // namespace zt::ZT_SIMD
