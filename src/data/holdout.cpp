@@ -63,6 +63,7 @@ std::string Side::paragraphs_of(std::string_view text) const {
 }
 
 Range Side::stretch_of(std::int64_t tokens) const {
+  if (is_all()) return {0, tokens};
   const std::int64_t border = tokens - std::llround(held_out_share * static_cast<double>(tokens));
   return is_held_out ? Range{border, tokens} : Range{0, border};
 }

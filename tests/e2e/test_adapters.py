@@ -63,11 +63,11 @@ def test_a_run_goes_on_from_pefts_adapter_or_trains_all_of_it_merged(tmp_path, f
     assert_close(losses, [loss_of_step(peft, settings, 1)] * 3, 1e-5)
 
 
-def test_an_adapter_beside_full_weights_is_applied_as_transformers_does(llamas, tmp_path):
+def test_an_adapter_beside_full_weights_is_applied_to_them(llamas, tmp_path):
     folder = shutil.copytree(llamas[False], tmp_path / "both")
     save_adapter(llamas[True], folder)
     settings = tiny_settings(tmp_path, folder)
-    theirs = loss_of_step(load_model(folder), settings, 1)
+    theirs = loss_of_step(PeftModel.from_pretrained(load_model(llamas[False]), folder), settings, 1)
     assert abs(theirs - loss_of_step(load_model(llamas[False]), settings, 1)) > 1e-3
     assert_close(train(settings).column("loss")[:1], [theirs], 1e-5)
 

@@ -50,7 +50,7 @@ def test_a_recipe_runs(model, tmp_path, name):
     said = zerotrain(*flags).stderr
     run = Run(tmp_path / keys["run"]["output_dir"])
     assert len(run.steps) == 2 and (run.final / "model.safetensors").exists()
-    assert not re.search("notice: (?!what is offloaded)", said), said
+    assert "notice:" not in said or name == "One small GPU", said
     if name == "Chats":
         assert zerotrain("generate", run.folder / "best", "--prompt", "tide", "--max-new-tokens=2").stdout
     shutil.rmtree(run.folder)

@@ -219,7 +219,9 @@ Record read_side(FieldReader& fields, std::string_view side) {
   if (has_turns(fields, side) || fields.peek(side).fields) {
     append_turns(fields, side, answer);
   } else if (context == "instruction") {
-    return read_instruction(fields, side);
+    Instruction record = read_instruction(fields, side);
+    for (Turn& turn : record.conversation.turns) turn.trained = &turn == &record.conversation.turns.back();
+    return record;
   } else if (!context || !has_turns(fields, *context)) {
     return Completion{context ? fields.take_text(*context) : "", fields.take_text(side)};
   } else {

@@ -7,7 +7,7 @@ namespace {
 /// One block takes pair after pair, which fixes the order of the sums. The work is one number for each token.
 ZT_KERNEL weigh_pairs(const __grid_constant__ PreferenceArgs args) {
   for (std::int64_t index = 0; index < args.count; ++index) {
-    const Pair pair = args.pairs[index];
+    const zt::Pair pair = args.pairs[index];
     if (pair.begin == pair.end) continue;
     double margin = 0;
     for (int token = pair.begin + thread_in_block(); token < pair.end; token += block_threads)
