@@ -114,7 +114,7 @@ def test_a_model_trained_from_a_random_start_ends_where_its_documents_did(settin
     assert generate(run.folder) == generate(run.final, "--dtype", "bf16") == "The tide, é comes in."
 
     shutil.rmtree(run.final)
-    assert "zerotrain export" in zerotrain("generate", run.folder, "--prompt", "a", status=2).stderr
+    assert generate(run.folder) == generate(run.folder / "checkpoints/step-60") == "The tide, é comes in."
 
 
 def test_the_roles_that_a_model_was_trained_with_become_its_chat_template(settings, folder_with, tmp_path):

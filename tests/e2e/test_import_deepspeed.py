@@ -72,12 +72,13 @@ def test_a_zero2_file_with_comments_carries_over_and_the_rest_is_listed(imported
             "loss_scale_window": 500,
         },
     }
+    # What may change the result comes first.
     assert list(reasons) == [
         "fp16.hysteresis",
+        "a_key_of_the_future",
         "zero_optimization.allgather_bucket_size",
         "zero_optimization.offload_optimizer.pin_memory",
         "tensorboard.output_path",
-        "a_key_of_the_future",
     ]
     assert "pins the host's memory" in reasons["zero_optimization.offload_optimizer.pin_memory"]
     assert reasons["tensorboard.output_path"].startswith('"logs//run #1": ')

@@ -59,6 +59,18 @@ def test_a_model_is_fine_tuned_on_examples_from_a_config_in_another_folder(first
     assert run.validation
 
 
+def test_a_fine_tune_holds_data_out_and_keeps_its_best_with_lora_and_on_pairs(first_run, tmp_path):
+    pairs = [{"prompt": f"Tide {n}:", "chosen": " in", "rejected": " out"} for n in range(400)]
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    model = first_run[0] / "runs/tiny/final"
+    follow(tmp_path, init(tmp_path, "--model", model, "--data=pairs.jsonl", "--lora", "--steps=3"))
+    keys = written(tmp_path)
+    run = Run(tmp_path / keys["run"]["output_dir"])
+    assert "dpo" in keys and keys["data"]["validation_split"] > 0
+    assert run.validation[3] < run.validation[0]
+    assert (run.folder / "best/adapter/adapter_config.json").exists()
+
+
 def test_rows_stay_within_the_length_that_the_model_was_trained_at(first_run, tmp_path):
     model = shutil.copytree(first_run[0] / "runs/tiny/final", tmp_path / "model")
     keys = json.loads((model / "config.json").read_text())

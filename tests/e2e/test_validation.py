@@ -91,12 +91,15 @@ def test_patience_ends_the_run_counts_across_a_resume_and_can_be_raised(overfitt
     assert train(settings | {"run.patience": 5}).column("step")[-1] == best + 5
 
 
-def test_the_starting_model_can_be_the_best_and_other_validation_data_starts_the_search_anew(overfitting):
-    run = train(overfitting | {"optimizer.lr": 0.3, "run.steps": 2, "lora.rank": 2})
+def test_the_starting_model_can_be_the_best_and_other_validation_data_starts_the_search_anew(overfitting, tmp_path):
+    knows_them = train(
+        overfitting | {"data.train": overfitting["data.validation"], "run.output_dir": tmp_path / "base"}
+    )
+    settings = overfitting | {"model.from": knows_them.final, "optimizer.lr": 0.3, "run.steps": 2, "lora.rank": 2}
+    run = train(settings)
     assert best_step(run) == 0 and (run.folder / "best/adapter/adapter_config.json").exists()
-    assert_best_is_kept(run, overfitting)
-    other = overfitting | {"optimizer.lr": 0.3, "run.steps": 3, "lora.rank": 2, "data.validation_samples": 3}
-    assert "starts anew" in train(other).stderr
+    assert_best_is_kept(run, settings)
+    assert "starts anew" in train(settings | {"run.steps": 3, "data.validation_samples": 3}).stderr
     assert json.loads((run.folder / "best/zerotrain.json").read_text())["step"] >= 2
 
 

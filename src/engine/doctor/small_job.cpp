@@ -18,7 +18,9 @@ class MadeUpRows final : public Dataset {
       : summary_{.samples = 1, .examples_per_row = packed ? 4 : 1},
         length_(length),
         vocab_size_(vocab_size),
-        pairs_(pairs) {}
+        pairs_(pairs) {
+    if (pairs > 0) summary_.examples_per_row = static_cast<int>(ceil_div(length, example_length(0)));
+  }
 
   [[nodiscard]] const DataSummary& summary() const override { return summary_; }
 
