@@ -17,6 +17,8 @@ namespace {
 
 constexpr std::int64_t sampled_rows = 128;
 constexpr std::size_t most_named = 8;
+/// SmolLM2's chat tokens have 0.9998 with its unused ones before instruction tuning, and 0.993 after it.
+constexpr double same_cosine = 0.999;
 
 using Vector = std::vector<float>;
 
@@ -49,7 +51,7 @@ class FrozenRows {
                [&](const auto& other) {
                  const Vector& theirs = other.second;
                  return other.first != token &&
-                        dot(own, theirs) > 0.99 * std::sqrt(dot(own, own) * dot(theirs, theirs));
+                        dot(own, theirs) > same_cosine * std::sqrt(dot(own, own) * dot(theirs, theirs));
                });
   }
 

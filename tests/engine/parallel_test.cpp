@@ -36,7 +36,9 @@ void train_random_jobs(synthetic::Over over, std::uint64_t count) {
     job.compiled = compile(job.model, drawn.compiled.options);
     job.plan = make_plan(job.config, job.profile(), drawn.world_size);
     verify(job.plan, job.compiled);
-    CHECK(difference(train_in_process(job, {.seed = seed}), train_in_process(plain_job(job)), 1e-7) == "");
+    const std::string found = difference(train_in_process(job, {.seed = seed}), train_in_process(plain_job(job)), 1e-7);
+    INFO(found);
+    CHECK(found.empty());
   }
 }
 

@@ -110,7 +110,8 @@ class Expected {
   std::map<std::string, Range> places_;
 };
 
-/// The relative error that rounding explains: twice or more what sound runs of 80 layers show.
+/// The relative error that rounding explains: twice or more what sound runs of 80 layers show. With fp8, those of 30
+/// layers show up to 37%.
 double tolerance_of(const Job& job) {
   const PrecisionConfig& precision = job.config.precision;
   const auto of = [](DType dtype) { return dtype == DType::f32 ? 1e-3 : dtype == DType::f16 ? 0.02 : 0.15; };

@@ -49,7 +49,7 @@ std::string model_line(const DryRunFacts& facts) {
 
 std::string rate_text(const DryRunFacts& facts) {
   const Config& config = facts.config;
-  const std::string text = fmt::format("lr {} {}", config.optimizer.lr, value_text(config, "lr_schedule.type"));
+  std::string text = fmt::format("lr {} {}", config.optimizer.lr, value_text(config, "lr_schedule.type"));
   if (config.lr_schedule.type == LrScheduleType::constant && facts.first_lr == facts.last_lr) return text;
   return text + fmt::format(": {:.3g} at step {}, {:.3g} at step {}", facts.first_lr, facts.first_step, facts.last_lr,
                             facts.steps);
