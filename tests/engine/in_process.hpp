@@ -179,12 +179,15 @@ inline std::string difference(const Outcome& ours, const Outcome& expected, doub
     }
   }
   if (!close(ours.validation_loss, expected.validation_loss)) return "the validation loss";
+  double largest_update = 0;
+  for (const auto& [name, wanted] : expected.end)
+    largest_update = std::max(largest_update, distance(wanted, expected.start.at(name)));
   for (const auto& [name, wanted] : expected.end) {
     if (ours.start.at(name) != expected.start.at(name)) return "the start of " + name;
     const double error = distance(ours.end.at(name), wanted);
     const double update = distance(wanted, expected.start.at(name));
-    // A tensor that starts at zero has its gradient from sums of larger terms all the same.
-    const double size = std::max(distance(wanted, std::vector<float>(wanted.size())), 1e-4);
+    // A gradient that all but cancels, as a saturated gate's does, keeps the rounding of the terms that it sums.
+    const double size = std::max(distance(wanted, std::vector<float>(wanted.size())), largest_update);
     if (!(error <= (1e-3 * update) + (rounding * size)))
       return fmt::format("the update of {}, of norm {:.3g}, is off by {:.3g}", name, update, error);
   }
