@@ -164,6 +164,7 @@ void add_start(const Job& job, const DryRunOptions& options, DryRunFacts& facts)
   if (!source.adapter.empty()) facts.weights_from += " with the adapter " + short_path(job.config.model.from).string();
   if (start) {
     facts.weights_from = "the checkpoint " + short_path(start->folder()).string();
+    std::ranges::copy(changes_of_meaning(job, *start), std::back_inserter(facts.notices));
     facts.first_step = std::min(start->state().step + 1, job.last_step);
   }
   const Rates rates = decide_rates(job, start ? &*start : nullptr, notice.has_value());

@@ -321,9 +321,9 @@ void export_best(const fs::path& run_dir, std::int64_t step, const ExportOptions
       partial, [&] { exporter.write_model_with_adapter(partial); }, [&] { replace_export(partial, run_dir / "best"); });
 }
 
-bool best_is_of(const fs::path& run_dir, std::int64_t step) {
+std::optional<std::int64_t> step_of_best(const fs::path& run_dir) {
   const std::optional<ExportRecord> record = read_export_record(run_dir / "best");
-  return record && record->step == step;
+  return record ? std::optional(record->step) : std::nullopt;
 }
 
 bool final_is_current(const fs::path& run_dir, std::int64_t step, DType dtype) {

@@ -3,6 +3,7 @@
 // Hugging Face folders, as output. One process streams them from a checkpoint, in little memory.
 
 #include <cstdint>
+#include <optional>
 
 #include "checkpoint/checkpoint.hpp"
 
@@ -27,7 +28,7 @@ void export_final(const fs::path& run_dir, std::int64_t step, const ExportOption
 
 /// Likewise its best/, which has any adapter inside.
 void export_best(const fs::path& run_dir, std::int64_t step, const ExportOptions& options);
-bool best_is_of(const fs::path& run_dir, std::int64_t step);
+std::optional<std::int64_t> step_of_best(const fs::path& run_dir);
 
 /// Whether export_final has finished for this step and dtype.
 bool final_is_current(const fs::path& run_dir, std::int64_t step, DType dtype);

@@ -68,7 +68,8 @@ OrderedJson json_of(const RunDescription& run) {
           {"end_tokens", run.end_tokens},
           {"file_prefixes", std::map(run.file_prefixes.begin(), run.file_prefixes.end())},
           {"file_slices", run.file_slices},
-          {"new_tokens", new_tokens}};
+          {"new_tokens", new_tokens},
+          {"base_fingerprint", run.base_fingerprint}};
 }
 
 OrderedJson json_of(const ShardFile& shard) {
@@ -166,6 +167,7 @@ RunDescription parse_run(const Reader& read, const Json& json) {
                      .tokenizer = read.text(json, "tokenizer"),
                      .chat_template = json_text(json_member(json, "chat_template")).value_or(""),
                      .end_tokens = json_counts(json_member(json, "end_tokens")).value_or(std::vector<std::int64_t>())};
+  run.base_fingerprint = json_text(json_member(json, "base_fingerprint")).value_or("");
   if (json.contains("file_prefixes")) {
     for (const auto& [ours, theirs] : read.member(json, "file_prefixes", &Json::is_object).items()) {
       run.file_prefixes.emplace_back(ours, read.required(json_text(&theirs), "file_prefixes"));

@@ -64,6 +64,7 @@ struct RunDescription {
   Prefixes file_prefixes;                ///< For the names in an export.
   Slices file_slices;                    ///< Likewise.
   std::vector<NewToken> new_tokens;      ///< To add to the tokenizer's files.
+  std::string base_fingerprint;          ///< Of the weights that LoRA's factors are trained on; may be empty.
 };
 
 /// A range of one tensor's weights or moments.

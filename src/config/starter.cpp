@@ -139,10 +139,10 @@ void add_fine_tuning(Lines& lines, const Starter& starter) {
     lines.whole("run.patience", 3, "ends after so many validations without a new best");
     lines.all.push_back({"checkpoint.keep_best", Datum::of_boolean(true), "in best/"});
   }
-  if (starter.lora) {
-    lines.whole("lora.rank", LoraConfig{}.rank,
-                starter.asks_for_lora ? "" : "training all weights would not fit in memory");
-    if (starter.asks_for_lora) lines.all.push_back({"lora.targets", Datum::of_texts({"all-linear"})});
+  if (starter.asks_for_lora) {
+    lines.all.push_back({"lora.targets", Datum::of_texts({"all-linear"})});
+  } else if (starter.lora) {
+    lines.whole("lora.rank", LoraConfig{}.rank, "training all weights would not fit in memory");
   }
   if (starter.pairs)
     lines.all.push_back({"dpo.beta", Datum::of_number(DpoConfig{}.beta), "the data holds preference pairs"});

@@ -17,6 +17,7 @@ void put_in_place(const TrainedModel& model, Config& config) {
   const bool is_adapter = !locate_source(model.from, Fetch::small_files).adapter.empty();
   const BaseDType base_dtype = config.lora ? config.lora->base_dtype : BaseDType::dtype;
   if (!is_adapter) config.model.keys.clear();
+  if (config.data.tokenizer.empty()) config.data.new_tokens.clear();  // Its own tokenizer has those that it knows.
   config.model = {.from = model.from, .keys = config.model.keys};
   config.lora = is_adapter ? std::optional(LoraConfig{.base_dtype = base_dtype}) : std::nullopt;
   std::erase_if(config.origins, [](const auto& origin) { return origin.first.starts_with("lora."); });

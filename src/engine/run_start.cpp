@@ -1,5 +1,7 @@
 #include "engine/run_start.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -11,6 +13,10 @@
 
 namespace zt {
 namespace {
+
+std::string base_fingerprint(const Job& job) {
+  return job.config.lora && job.has_weights ? StartingWeights(job.source, job.model).base().fingerprint() : "";
+}
 
 RunDescription describe_run(const Job& job, std::int64_t schedule_steps) {
   Config resolved = job.config;
@@ -124,6 +130,33 @@ void check_start(const Job& job, const Checkpoint& checkpoint, bool resumes) {
   problems.raise_if_any();
 }
 
+std::vector<std::string> changes_of_meaning(const Job& job, const Checkpoint& checkpoint) {
+  const Config& config = job.config;
+  const Config saved = load_saved_config(checkpoint.run().config_toml, checkpoint.folder().string());
+  std::vector<std::string> notices;
+  if (saved.data.new_tokens != config.data.new_tokens) {
+    notices.push_back(fmt::format("model.new_tokens is {}, and the checkpoint's rows were trained as {}",
+                                  config.data.new_tokens, saved.data.new_tokens));
+  }
+  if (!config.lora || !saved.lora) return notices;
+  if (config.lora->alpha != saved.lora->alpha) {
+    notices.push_back(
+        fmt::format("lora.alpha is {}, and the checkpoint's is {}, so its factors' effect changes at once",
+                    config.lora->alpha, saved.lora->alpha));
+  }
+  const std::string& trained_on = checkpoint.run().base_fingerprint;
+  if (!trained_on.empty() && job.has_weights && trained_on != base_fingerprint(job)) {
+    notices.push_back(
+        fmt::format("the weights in {} are not those that the checkpoint's factors are trained on, so adapter/ on them "
+                    "is another model; serve final/, or put the first base back",
+                    job.source.folder.string()));
+  } else if (saved.lora->base_dtype == BaseDType::nf4 && config.lora->base_dtype != BaseDType::nf4) {
+    notices.emplace_back(
+        "the checkpoint's base is in NF4 and keeps those values; serve final/, or adapter/ on the base in NF4");
+  }
+  return notices;
+}
+
 void check_schedule(const Job& job, const Checkpoint& checkpoint, const std::string& command) {
   const Config& config = job.config;
   const Config saved = load_saved_config(checkpoint.run().config_toml, checkpoint.folder().string());
@@ -176,6 +209,7 @@ RunStart decide_start(const Job& job, const RunFolder& folder, const std::vector
     const bool same_data = checkpoint->run().data_fingerprint == job.data.train->fingerprint();
     if (folder.resumes()) refuse_changes(job, checkpoint->run(), saved, same_data, allowed_changes);
     check_start(job, *checkpoint, folder.resumes());
+    start.notices = changes_of_meaning(job, *checkpoint);
 
     const double fresh_scale = start.state.loss_scale;
     start.state = checkpoint->state();
@@ -203,6 +237,7 @@ RunStart decide_start(const Job& job, const RunFolder& folder, const std::vector
   const Rates rates = decide_rates(job, folder.start() ? &*folder.start() : nullptr, folder.resumes());
   start.notices.insert(start.notices.end(), rates.notices.begin(), rates.notices.end());
   start.description = describe_run(job, rates.schedule_steps);
+  start.description.base_fingerprint = folder.start() ? folder.start()->run().base_fingerprint : base_fingerprint(job);
   return start;
 }
 

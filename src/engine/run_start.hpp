@@ -20,6 +20,9 @@ struct RunStart {
 /// Throws an InputError if the job cannot go on from `checkpoint`: its own if it `resumes`, or else checkpoint.from.
 void check_start(const Job& job, const Checkpoint& checkpoint, bool resumes);
 
+/// Notices of where the checkpoint's tensors fit the job, and yet are not what it takes them for.
+std::vector<std::string> changes_of_meaning(const Job& job, const Checkpoint& checkpoint);
+
 /// Throws an InputError if the job makes a saved run longer than its schedule, and so would train at a rate of 0.
 /// The advice starts with `command`.
 void check_schedule(const Job& job, const Checkpoint& checkpoint, const std::string& command);

@@ -101,7 +101,7 @@ class TrainingLoop {
                              counted(state_.validations.since_best, "validation")));
       }
       if (!stopping) export_final(config_.run.output_dir, state_.step, export_options());
-      reporter_->finish(stopping ? Ending::stopped : Ending::finished);
+      reporter_->finish(stopping ? Ending::stopped : Ending::finished, step_of_best(config_.run.output_dir));
     }
     return stopping ? exit_stopped : exit_finished;
   }
@@ -299,7 +299,7 @@ class TrainingLoop {
     const std::optional<std::int64_t> step = state_.validations.best_step;
     if (!config_.checkpoint.keep_best || !step) return;
     const auto holds = [&](bool on_rank_0) { return session_.broadcast(on_rank_0 ? "yes" : "no") == "yes"; };
-    if (holds(best_is_of(run_dir, *step))) return;
+    if (holds(step_of_best(run_dir) == step)) return;
     if (holds(is_present(checkpoint_folder(run_dir, *step)))) return write_best(*step);
     log_notice(
         fmt::format("the best model so far, of step {}, was not kept, so best/ is the best from here on", *step));

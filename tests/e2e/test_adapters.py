@@ -114,6 +114,19 @@ def test_what_also_trains_goes_into_the_adapter(folder_of, tmp_path, family, glo
     assert sum("lora_" not in name for name in load_weights(run.folder / "adapter")) >= 4
 
 
+def test_a_checkpoint_whose_factors_come_to_mean_something_else_gets_a_notice(llamas, tmp_path):
+    base = shutil.copytree(llamas[False], tmp_path / "base")
+    settings = tiny_settings(tmp_path, base) | {"lora.rank": 2, "lora.base_dtype": "nf4", "run.steps": 1}
+    branch = settings | {"checkpoint.from": train(settings).folder, "run.output_dir": tmp_path / "on", "run.steps": 2}
+    notices = "".join(dry_run(branch | {"lora.alpha": 64, "lora.base_dtype": None})["notices"])
+    assert "lora.alpha is 64" in notices and "base is in NF4" in notices and "are not those" not in notices
+    model = load_model(base)
+    model.model.norm.weight.data += 1
+    model.save_pretrained(base)
+    for steps in (2, 3):
+        assert "are not those that the checkpoint's factors" in train(settings | {"run.steps": steps}).stderr
+
+
 def test_dropout_is_on_the_factors_input_alone_and_the_same_on_every_layout(tmp_path):
     settings = job_of("llama3", tmp_path) | {"lora.targets": ["all-linear", "lm_head"], "optimizer.lr": 0.5}
     plain = train(settings | {"run.output_dir": tmp_path / "plain"})
@@ -173,6 +186,15 @@ def test_frozen_tokens_that_were_never_trained_get_a_notice(chat_job):
     model.lm_head.weight.data[tokenizer.convert_tokens_to_ids("<|im_start|>")] = 0
     model.save_pretrained(base)
     assert "needs <|im_start|>, which" in notices()
+
+
+def test_another_model_is_scored_and_continued_with_its_own_tokens(chat_job, tmp_path):
+    settings = chat_job | {"run.steps": 1, "data.validation": chat_job["data.train"], "model.new_tokens": ["<|a|>"]}
+    run = train(settings)
+    other = settings | {"model.new_tokens": [FACTS[0][1]]}
+    assert_close([score(run.final, other)], [run.validation[1]], 1e-5)
+    other |= {"checkpoint.from": run.folder, "run.output_dir": tmp_path / "on", "run.steps": 2}
+    assert 'rows were trained as ["<|a|>"]' in "".join(dry_run(other)["notices"])
 
 
 @pytest.mark.filterwarnings("ignore")

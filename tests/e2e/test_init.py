@@ -68,7 +68,8 @@ def test_a_fine_tune_holds_data_out_and_keeps_its_best_with_lora_and_on_pairs(fi
     run = Run(tmp_path / keys["run"]["output_dir"])
     assert "dpo" in keys and keys["data"]["validation_split"] > 0
     assert run.validation[3] < run.validation[0]
-    assert (run.folder / "best/adapter/adapter_config.json").exists()
+    zerotrain("--config=run.toml", "--fresh", "--set=lora.rank=2", cwd=tmp_path)
+    init(tmp_path, "--model", run.folder / "best/adapter", "--data=pairs.jsonl", "--lora", "--output=on.toml")
 
 
 def test_rows_stay_within_the_length_that_the_model_was_trained_at(first_run, tmp_path):

@@ -59,7 +59,7 @@ def test_best_is_the_lowest_of_the_run_and_the_summary_has_the_first_the_best_an
     summary = (
         f"first {losses[0]:.4f} at step 0, best {losses[best]:.4f} at step {best}, last {losses[24]:.4f} at step 24"
     )
-    assert summary in run.stderr
+    assert summary in run.stderr and f"best, of step {best}\n" in run.stderr
     models = [overfitting["model.from"], run.folder / "best", run.folder, run.folder / "checkpoints/step-24"]
     scores = [score(model, overfitting) for model in models] + [score(run.final, overfitting, "--nproc-per-node", 2)]
     assert_close(scores, [losses[0], losses[best], *[losses[24]] * 3], 1e-6)

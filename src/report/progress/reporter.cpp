@@ -176,7 +176,7 @@ bool Reporter::validated(std::int64_t step) const {
   return !all.empty() && all.back().step == step;
 }
 
-void Reporter::finish(Ending ending) {
+void Reporter::finish(Ending ending, std::optional<std::int64_t> kept_best) {
   const Outputs& out = *outputs_;
   const History& history = out.metrics.history();
   const fs::path folder = short_path(out.options.output_dir);
@@ -193,7 +193,7 @@ void Reporter::finish(Ending ending) {
                              out.live ? "  " + sparkline(history.losses, 40) : ""));
   }
   if (!history.validations.empty()) item("validation", summary_of(history.validations));
-  path_item("best", "best");
+  if (kept_best) item("best", fmt::format("{}, of step {}", (folder / "best").string(), *kept_best));
   if (ending == Ending::finished) {
     path_item("model", "final");
     path_item("adapter", "adapter");

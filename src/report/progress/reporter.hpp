@@ -53,7 +53,8 @@ class Reporter {
   /// Whether metrics.jsonl has a validation loss for the latest step, from this job or an earlier one.
   [[nodiscard]] bool validated(std::int64_t step) const;
   /// Prints the closing summary, with the paths and the next command. Call it after the last save and the export.
-  void finish(Ending ending);
+  /// `kept_best` is the step of the model in best/.
+  void finish(Ending ending, std::optional<std::int64_t> kept_best = std::nullopt);
 
  private:
   struct Outputs;
