@@ -321,7 +321,7 @@ def test_the_doctor_finds_wrong_values_and_no_call_that_libtorch_refuses(gpus):
     assert "GPU 0       Hollow A100, 80.0 GiB" in report
     assert "graphs      FAILED" in report
     reasons = [line for line in report.splitlines() if line.startswith("  ") and ": " in line]
-    assert len(reasons) == 37 * 3, "all but zero, which is a memset, and fp8, which this GPU lacks"
+    assert len(reasons) == 38 * 3, "all but zero, which is a memset, and fp8, which this GPU lacks"
     assert [line for line in reasons if " and not " not in line] == []
     assert {"all-reduce", "all-gather"} <= {call.split()[1] for call in gpus.calls() if call.startswith("nccl")}
 
