@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "engine/evaluation.hpp"
+#include "engine/rank_devices.hpp"
 #include "launcher/command.hpp"
 #include "launcher/process/launch.hpp"
 #include "support/printable.hpp"
@@ -20,9 +21,7 @@ int run_eval(const Arguments& arguments) {
   if (launch.spawns_ranks()) return run_launcher(launch, [&] { prepare_evaluation(request, find_trained(named)); });
   return run_rank(launch, [&](Session& session) {
     request.local_world_size = session.environment().local_world_size;
-    const Peers peers{session.rank(), session.world_size(),
-                      [&](const std::string& own) { return session.gather_all(own); }};
-    const std::optional<double> loss = evaluate(request, find_trained(named, peers), session);
+    const std::optional<double> loss = evaluate(request, find_trained(named, peers_of(session)), session);
     if (!loss) return exit_stopped;
     if (!std::isfinite(*loss))
       throw RunError("{}: its validation loss is not finite; check its weights, and the job's precision.dtype", named);

@@ -18,8 +18,7 @@ constexpr std::string_view merge_advice = "merge it into its base with PEFT's me
 
 /// A name without what differs between PEFT and us, or between a language model and the whole that it is part of.
 std::string plain_name(std::string_view name) {
-  constexpr std::string_view wrapper = "base_model.model.";
-  if (name.starts_with(wrapper)) name.remove_prefix(wrapper.size());
+  if (name.starts_with(peft_prefix)) name.remove_prefix(peft_prefix.size());
   return replace_all(replace_all(replace_all(name, "language_model.", ""), "model.model.", "model."), ".base_layer",
                      "");
 }

@@ -4,6 +4,7 @@
 
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/safetensors.hpp"
@@ -15,6 +16,8 @@ namespace zt {
 
 inline constexpr const char* adapter_config_name = "adapter_config.json";
 inline constexpr const char* adapter_weights_name = "adapter_model.safetensors";
+/// PEFT puts it before the name of every tensor.
+inline constexpr std::string_view peft_prefix = "base_model.model.";
 
 /// Its factors, under our names and in our layouts, and the tensors that it holds whole.
 class Adapter final : public TensorSource {

@@ -6,13 +6,12 @@
 #include <cmath>
 #include <set>
 
+#include "checkpoint/adapter.hpp"
 #include "checkpoint/json_values.hpp"
 #include "checkpoint/low_rank.hpp"
 
 namespace zt {
 namespace {
-
-constexpr std::string_view wrapper = "base_model.model.";
 
 std::string parent_of(const std::string& name) { return name.substr(0, name.rfind('.')); }
 
@@ -30,7 +29,7 @@ struct Layouter {
     const std::string weight = factor.name.substr(0, factor.name.size() - down_suffix.size());
     const bool of_experts = factor.shape.size() == 3;
     if (factor.name.ends_with(down_suffix)) (of_experts ? parameters : modules).push_back(weight);
-    if (!of_experts) return tensors.push_back({&factor, std::string(wrapper) + factor.name, factor.shape});
+    if (!of_experts) return tensors.push_back({&factor, std::string(peft_prefix) + factor.name, factor.shape});
     const std::string module = parent_of(weight);
     const bool inner = !weight.ends_with("down_proj") &&
                        checkpoint.find(fmt::format("{}.down_proj{}", module, down_suffix)) != nullptr;
@@ -38,12 +37,12 @@ struct Layouter {
     const std::int64_t ranks = factor.shape[0] * factor.shape[1];
     tensors.push_back(
         {&factor,
-         fmt::format("{}{}{}{}", wrapper, module, inner ? ".base_layer" : "", second ? up_suffix : down_suffix),
+         fmt::format("{}{}{}{}", peft_prefix, module, inner ? ".base_layer" : "", second ? up_suffix : down_suffix),
          second ? Shape{factor.shape[2], ranks} : Shape{ranks, factor.shape[2]}, second});
   }
 
   void add_once(const SavedTensor& tensor, const std::string& name) {
-    const std::string full = std::string(wrapper) + name;
+    const std::string full = std::string(peft_prefix) + name;
     if (std::ranges::count(tensors, full, &AdapterTensor::name) == 0) tensors.push_back({&tensor, full, tensor.shape});
   }
 

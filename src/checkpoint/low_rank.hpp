@@ -2,7 +2,6 @@
 
 // LoRA's factors, merged into their weights.
 
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>

@@ -98,7 +98,7 @@ HostBatch Batches::read(const Dataset& dataset, std::int64_t first_sample, std::
   }
   for (std::int64_t sample = first_sample; sample < first_sample + sizes.global_size; ++sample) {
     batch.terms += config_.data.pairs ? std::ssize(dataset.pairs(sample)) : dataset.label_count(sample);
-    batch.real_tokens += config_.data.sequence_length - dataset.padding(sample);
+    if (replica_ == 0) batch.real_tokens += config_.data.sequence_length - dataset.padding(sample);
   }
   return batch;
 }

@@ -19,7 +19,7 @@ struct HostBatch {
   std::vector<Segments> segments;  ///< Of each micro-batch, without their bounds' address.
   // These are of the whole global batch.
   std::int64_t terms = 0;        ///< Of the loss: labels, or pairs.
-  std::int64_t real_tokens = 0;  ///< Without the padding.
+  std::int64_t real_tokens = 0;  ///< Without the padding. Only the first replica, which reports, counts them.
 };
 
 /// Reads a replica's micro-batches, and keeps the device memory that they go to. Every pipeline stage reads its own.

@@ -94,17 +94,16 @@ std::optional<double> evaluate(const JobRequest& request, const TrainedModel& mo
   }
   std::optional<Checkpoint> branch;
   if (!first.config.checkpoint.from.empty()) {
-    branch = open_checkpoint(
-        first.config.checkpoint.from,
-        {session.rank(), session.world_size(), [&](const std::string& own) { return session.gather_all(own); }});
+    branch = open_checkpoint(first.config.checkpoint.from, peers_of(session));
   }
   for (const Axes team : first.plan.teams) {
     if (std::ranges::count(job.plan.teams, team) == 0) job.plan.teams.push_back(team);
   }
   first.plan.teams = job.plan.teams;
-  References references(first, checked(branch, first), false);
+  const Checkpoint* const branch_weights = checked(branch, first);
+  References references(first, branch_weights, false);
   const RankDevices devices = open_rank_devices(job, session);
-  const Checkpoint* const start = references.need_first_model() ? nullptr : checked(branch, first);
+  const Checkpoint* const start = references.need_first_model() ? nullptr : branch_weights;
   if (!with_loaded(first, start, session, devices, [&](Trainer& trainer) { return references.complete(trainer); }))
     return std::nullopt;
   return with_loaded(job, weights, session, devices, [&](Trainer& trainer) {

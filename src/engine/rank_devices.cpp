@@ -26,6 +26,10 @@ std::unique_ptr<Device> open_device(const Job& job, const RankEnvironment& rank)
 
 }  // namespace
 
+Peers peers_of(Session& session) {
+  return {session.rank(), session.world_size(), [&session](const std::string& own) { return session.gather_all(own); }};
+}
+
 void compare_ranks(const Job& job, Session& session, Facts flags) {
   Config shared = job.config;
   // Nodes may differ in size.

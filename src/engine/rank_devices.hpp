@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "checkpoint/checkpoint.hpp"
 #include "comm/rendezvous/session.hpp"
 #include "engine/device.hpp"
 #include "engine/job.hpp"
@@ -12,6 +13,8 @@ namespace zt {
 
 /// Throws an InputError, on every rank, unless all of them have the same job, and the same `flags`.
 void compare_ranks(const Job& job, Session& session, Facts flags = {});
+
+Peers peers_of(Session& session);
 
 /// What a rank computes on, and talks through.
 struct RankDevices {

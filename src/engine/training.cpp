@@ -36,6 +36,9 @@ double model_flops_per_step(const Job& job) {
   return flops * job.plan.micro_batches * job.plan.mesh.stage_ranks();
 }
 
+/// Gives every rank what rank 0 has found.
+bool as_on_rank_0(Session& session, bool found) { return session.broadcast(found ? "yes" : "no") == "yes"; }
+
 /// One rank's steps, with their reports, validation and saves.
 class TrainingLoop {
  public:
@@ -65,7 +68,7 @@ class TrainingLoop {
     if (session_.rank() == 0) reporter_.emplace(ReporterOptions{config_.run.output_dir, state_.step, job_.last_step});
     restore_best();
     // A stop request may have cut this step's validation short.
-    const bool reported = session_.broadcast(reporter_ && reporter_->validated(state_.step) ? "yes" : "no") == "yes";
+    const bool reported = as_on_rank_0(session_, reporter_ && reporter_->validated(state_.step));
     const bool validated = reported && state_.validations.last_step == state_.step;
     const bool is_first = !folder_.resumes() || state_.step == 0;
     bool stopping = !validated && (is_first ? config_.run.eval_at_start : validation_is_due()) && !validate();
@@ -154,10 +157,30 @@ class TrainingLoop {
     return true;
   }
 
+  /// Rank 0 has them all.
+  [[nodiscard]] std::vector<std::shared_ptr<const Carried>> carried_files(const ModelFolder* folder) const {
+    if (session_.rank() != 0) return {};
+    const fs::path& run_dir = config_.run.output_dir;
+    std::vector<std::shared_ptr<const Carried>> files;
+    if (const std::optional<Checkpoint>& checkpoint = folder_.start()) {
+      files.push_back(Carried::from(carried_file_name, run_dir, *checkpoint));
+    } else if (folder != nullptr) {
+      files.push_back(Carried::written(carried_file_name, run_dir,
+                                       [&](const fs::path& path) { return folder->write_carried(path); }));
+    }
+    if (references_) {
+      files.push_back(Carried::written(scores_file_name, run_dir, [&](const fs::path& path) {
+        references_->write(path);
+        return true;
+      }));
+    }
+    std::erase(files, nullptr);
+    return files;
+  }
+
   /// `folder` is what the weights came from, unless that is a checkpoint or nothing.
   void open_saver(const ModelFolder* folder) {
     const std::optional<Checkpoint>& checkpoint = folder_.start();
-    const fs::path& run_dir = config_.run.output_dir;
     RunDescription& run = start_.description;
     const FileNames& names = job_.model.files;
     run.file_prefixes = names.usual_prefixes;
@@ -166,20 +189,7 @@ class TrainingLoop {
       run.file_prefixes = checkpoint ? checkpoint->run().file_prefixes : folder->prefixes();
       run.file_slices = checkpoint ? checkpoint->run().file_slices : folder->slices();
     }
-    std::vector<std::shared_ptr<const Carried>> carried;
-    if (session_.rank() == 0) {
-      carried = {checkpoint ? Carried::from(carried_file_name, run_dir, *checkpoint)
-                            : Carried::written(carried_file_name, run_dir,
-                                               [&](const fs::path& path) {
-                                                 return folder != nullptr && folder->write_carried(path);
-                                               }),
-                 Carried::written(scores_file_name, run_dir, [&](const fs::path& path) {
-                   if (references_) references_->write(path);
-                   return references_.has_value();
-                 })};
-      std::erase(carried, nullptr);
-    }
-    saver_ = std::make_unique<Saver>(SaverOptions{.run_dir = run_dir,
+    saver_ = std::make_unique<Saver>(SaverOptions{.run_dir = config_.run.output_dir,
                                                   .attempt = folder_.attempt(),
                                                   .rank = session_.rank(),
                                                   .world_size = session_.world_size(),
@@ -188,7 +198,7 @@ class TrainingLoop {
                                                   .tensors = list_tensors(job_.profile().parameters),
                                                   .pieces = saved_.pieces,
                                                   .resumed = folder_.resumes() ? &*checkpoint : nullptr,
-                                                  .carried = carried,
+                                                  .carried = carried_files(folder),
                                                   .streams = config_.offload.optimizer != Tier::device});
   }
 
@@ -298,9 +308,8 @@ class TrainingLoop {
     const fs::path& run_dir = config_.run.output_dir;
     const std::optional<std::int64_t> step = state_.validations.best_step;
     if (!config_.checkpoint.keep_best || !step) return;
-    const auto holds = [&](bool on_rank_0) { return session_.broadcast(on_rank_0 ? "yes" : "no") == "yes"; };
-    if (holds(step_of_best(run_dir) == step)) return;
-    if (holds(is_present(checkpoint_folder(run_dir, *step)))) return write_best(*step);
+    if (as_on_rank_0(session_, step_of_best(run_dir) == step)) return;
+    if (as_on_rank_0(session_, is_present(checkpoint_folder(run_dir, *step)))) return write_best(*step);
     log_notice(
         fmt::format("the best model so far, of step {}, was not kept, so best/ is the best from here on", *step));
     state_.validations = {state_.validations.data};
@@ -362,16 +371,14 @@ int train(const Job& job, Session& session, const TrainingOptions& options) {
   const fs::path& output_dir = config.run.output_dir;
   compare_ranks(job, session, flags_to_share(options));
   const RankDevices devices = open_rank_devices(job, session);
-  RunFolder folder(
-      config, starts_afresh(output_dir, session, options),
-      {session.rank(), session.world_size(), [&](const std::string& own) { return session.gather_all(own); }});
+  RunFolder folder(config, starts_afresh(output_dir, session, options), peers_of(session));
   RunStart start = decide_start(job, folder, options.allowed_changes, options.command);
 
   const std::int64_t done = start.state.step;
   const bool gave_up = is_out_of_patience(config, start.state);
   const bool finished = (done >= job.last_step || gave_up) && session.rank() == 0 &&
                         final_is_current(output_dir, done, config.precision.dtype);
-  if (session.broadcast(finished ? "yes" : "no") == "yes") {
+  if (as_on_rank_0(session, finished)) {
     if (finished) {
       log_info(
           fmt::format("{} is already finished, at step {}; its model is in final/. Raise {} to continue it, "

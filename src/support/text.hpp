@@ -25,6 +25,7 @@ std::optional<std::string> closest(std::string_view word, std::span<const std::s
 /// Lower-cases ASCII letters, whatever the locale.
 std::string lower_case(std::string_view text);
 
+/// `from` must not be empty.
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
 
 /// Quotes a word for a shell command that a message suggests, if it needs quoting.

@@ -1,9 +1,10 @@
 #include "data/tokenizer/encoder.hpp"
-#include "support/text.hpp"
 
 #include <algorithm>
 #include <charconv>
 #include <utility>
+
+#include "support/text.hpp"
 
 namespace zt::data {
 namespace {

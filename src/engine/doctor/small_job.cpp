@@ -134,8 +134,8 @@ Job shrink_job(const Job& real) {
                        static_cast<double>(count_parameters(real.model.parameters).all);
   config.zero.reduce_bucket_size =
       1 + static_cast<std::int64_t>(share * static_cast<double>(config.zero.reduce_bucket_size));
-  job.data.train = made_up_rows(length, job.model.vocab_size, real.data.examples_per_row() > 1,
-                                config.data.pairs_per_row() > 0 ? 1 : 0);
+  job.data.train =
+      made_up_rows(length, job.model.vocab_size, real.data.examples_per_row() > 1, config.data.pairs ? 1 : 0);
   compile_and_plan(job, real.compiled.options.gpu);
   return job;
 }
