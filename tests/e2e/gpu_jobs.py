@@ -29,18 +29,18 @@ def count_gpus():
     return count.value if driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 else 0
 
 
-def write_examples(path):
+def write_examples(path, fields=("prompt", "completion")):
     draw = random.Random(0)
 
     def words():
         return "".join(draw.choices("abc de", k=draw.randint(1, 12)))
 
-    path.write_text("".join(json.dumps({"prompt": words(), "completion": words()}) + "\n" for _ in range(600)))
+    path.write_text("".join(json.dumps({field: words() for field in fields}) + "\n" for _ in range(600)))
     return path
 
 
 def variant_settings(folder, variant):
-    """A 3-step job from a random start, with biases, packed examples, a sliding window or dropout."""
+    """A 3-step job from a random start, with biases, packed examples, pairs, a sliding window or dropout."""
     settings = {key: value for key, value in tiny_settings(folder).items() if not key.startswith("model.")}
     model = {"type": "qwen2" if variant == "plain" else "qwen3", **ALIGNED_LLAMA}
     if variant == "window":
@@ -51,6 +51,10 @@ def variant_settings(folder, variant):
     elif variant == "packed":
         model["vocab_size"] = 256
         settings["data.train"] = [write_examples(folder / "examples.jsonl")]
+    elif variant == "pairs":
+        model["vocab_size"] = 256
+        settings["data.train"] = [write_examples(folder / "pairs.jsonl", ("prompt", "chosen", "rejected"))]
+        settings |= {"dpo.beta": 0.3, "lora.dropout": 0.2, "lora.also_train": ["*embed*"]}
     return {
         **settings,
         **{f"model.{key}": value for key, value in model.items()},

@@ -81,6 +81,15 @@ def test_the_gpu_trains_what_the_cpu_does(tmp_path, variant, dtype, mode):
     assert_close([run.validation[3]], [expected.validation[3]], TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_dpo_with_lora_dropout_trains_what_the_cpu_does(tmp_path, mode):
+    settings = variant_settings(tmp_path, "pairs") | SGD
+    expected = train({**settings, "run.device": "cpu", "run.output_dir": tmp_path / "cpu"}, binary=CUDA_BINARY)
+    run = on_gpu(settings | {"compile.mode": mode})
+    assert_same_run(run, expected, TOLERANCES["fp32"])
+    assert_close([run.validation[3]], [expected.validation[3]], TOLERANCES["fp32"])
+
+
 @pytest.mark.parametrize(
     ("keys", "tolerance"),
     [

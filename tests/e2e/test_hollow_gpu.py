@@ -139,6 +139,22 @@ def test_what_is_offloaded_moves_as_predicted_beside_replayed_graphs(gpus, tmp_p
     assert not {"download", "await an event", "allocate", "free", "pin"} & set(step)
 
 
+@pytest.mark.parametrize(("mode", "ranks"), [("off", 1), ("default", 1), ("reduce-overhead", 1), ("default", 2)])
+def test_dpo_with_lora_dropout_takes_no_wait_and_eval_scores_its_best(gpus, tmp_path, mode, ranks):
+    settings = variant_settings(tmp_path, "pairs") | {"precision.dtype": "bf16", "compile.mode": mode}
+    run = gpus.train(settings | {"checkpoint.keep_best": True, "parallel.tensor": ranks}, ranks=ranks)
+    calls = gpus.calls()
+    if mode != "off":
+        assert count(calls, "weigh_pairs") > 0 < count(calls, "dropout_cu")
+    if ranks == 1:
+        programs = [text.splitlines() for text in "\n".join(calls).split("download\nsynchronize\n")]
+        _, step, _ = (program for program in programs if count(program, "AdamwStep") > 0)
+        assert not {"synchronize", "download", "await an event", "allocate", "free", "pin"} & set(step)
+    command = ["eval", run.folder / "best", "--config", config_beside_output(settings)]
+    scored = zerotrain(*command, binary=CUDA_BINARY, env=gpus.env | {"ZEROTRAIN_SKIP_KERNEL_CHECK": 1})
+    assert "validation loss" in scored.stdout and count(gpus.calls(), "product") > 0
+
+
 def test_fp8_nf4_and_muon_take_no_wait_and_an_older_gpu_refuses_fp8(gpus, tmp_path):
     settings = variant_settings(tmp_path, "plain") | {"precision.dtype": "bf16", "precision.products": "fp8"}
     settings |= {"lora.base_dtype": "nf4", "optimizer.type": "muon", "optimizer.state_dtype": "bf16"}
