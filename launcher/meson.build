@@ -1,5 +1,5 @@
 launcher_sources = files('commands.cpp')
-foreach name : ['completion', 'data', 'doctor', 'dry_run', 'eval', 'export', 'generate', 'import_deepspeed', 'init', 'reference', 'tokenize', 'train']
+foreach name : ['completion', 'data', 'doctor', 'dry_run', 'eval', 'export', 'generate', 'import_deepspeed', 'init', 'plan', 'reference', 'tokenize', 'train']
   launcher_sources += files('commands' / name + '.cpp')
 endforeach
 configure_file(

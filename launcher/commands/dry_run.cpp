@@ -9,7 +9,7 @@
 #include "config/lr_schedule.hpp"
 #include "engine/cuda/cuda_device.hpp"
 #include "engine/disk_space.hpp"
-#include "engine/job.hpp"
+#include "engine/fitting.hpp"
 #include "engine/run_start.hpp"
 #include "engine/verdict.hpp"
 #include "report/dry_run/report.hpp"
@@ -34,16 +34,22 @@ std::optional<double> unit_bytes(std::string_view unit) {
   return std::pow(rest == "b" ? 1000.0 : 1024.0, static_cast<double>(prefix + 1));
 }
 
-FitSearch fit_device(const Job& job, std::int64_t device_bytes) {
-  return find_fit(job.config, device_bytes,
-                  [&](const Config& variant) { return largest_device_need(predict_variant(job, variant)); });
+std::string advice_within(const Job& job, const MemoryLimits& limits) {
+  const LayoutQuestion question = question_for(job, job.plan.mesh.world_size(), limits);
+  return fit_advice(job, question, find_layouts(question));
 }
 
 [[noreturn]] void refuse_device(const Job& job, std::int64_t peak_bytes, std::int64_t device_bytes,
-                                const FitSearch& search) {
+                                const std::string& advice) {
   throw InputError("{}: the job does not fit: a rank needs {}{}, and its device has {}; {}", job.config.file,
                    format_bytes(peak_bytes), job.cuda() ? " with the GPU's overhead" : "", format_bytes(device_bytes),
-                   fit_advice(job.config, job.model.routed_layers > 0, search));
+                   advice);
+}
+
+/// Of a job that is about to run on this machine.
+MemoryLimits limits_here(std::optional<std::int64_t> device_bytes) {
+  const std::optional<MachineMemory> machine = machine_memory();
+  return {device_bytes, machine ? std::optional(machine->limit_bytes) : std::nullopt};
 }
 
 /// Whether a variant of the job fits, if it is known what it has to fit.
@@ -97,6 +103,13 @@ void add_bucket_notice(const Job& job, DryRunFacts& facts) {
       "a step takes {} collectives, each small for {} ranks; zero.reduce_bucket_size = {} takes {}, and peaks at {}",
       most_collectives(facts.prediction), job.plan.mesh.data_ranks() * job.config.parallel.context, advice->size,
       most_collectives(advice->prediction), format_bytes(largest_device_need(advice->prediction))));
+}
+
+void add_host_notice(const Job& job, const MemoryLimits& limits, DryRunFacts& facts) {
+  const std::int64_t bytes = largest_host_need(facts.prediction, job.config.launch.nproc_per_node, job.cuda());
+  if (!job.hardware || !limits.node_bytes || bytes <= *limits.node_bytes) return;
+  facts.notices.push_back(fmt::format("a node needs {} of host memory, and {} gives its ranks {}", format_bytes(bytes),
+                                      job.hardware->name, format_bytes(*limits.node_bytes)));
 }
 
 /// A job that is planned for other machines will have another disk.
@@ -193,16 +206,14 @@ DryRunFacts facts_of(const Job& job) {
 }  // namespace
 
 std::optional<BucketAdvice> advise_bucket_size(const Job& job, const Config& config, const Fits& fits) {
-  // A collective takes a step of latency for each rank, which a slice of some MiB for each outweighs.
-  constexpr std::int64_t slice_elements = 4'000'000;
-  constexpr std::int64_t largest_bucket = 500'000'000;
+  constexpr std::int64_t least_parameters = 4'000'000;
   Config larger = config;
   const std::int64_t replicas =
       std::int64_t{config.parallel.context} *
       (config.zero.shard_size > 0 ? config.zero.shard_size : job.plan.mesh.world_size() / config.ranks_per_replica());
   std::int64_t& size = larger.zero.reduce_bucket_size;
-  size = std::min(replicas * slice_elements, largest_bucket);
-  if (size < 2 * config.zero.reduce_bucket_size || count_parameters(job.model.parameters).all < slice_elements) {
+  size = bucket_size_for(replicas);
+  if (size < 2 * config.zero.reduce_bucket_size || count_parameters(job.model.parameters).all < least_parameters) {
     return std::nullopt;
   }
   const std::int64_t now = most_collectives(predict_variant(job, config));
@@ -214,7 +225,18 @@ std::optional<BucketAdvice> advise_bucket_size(const Job& job, const Config& con
   return std::nullopt;
 }
 
-std::int64_t parse_device_memory(std::string_view text) {
+Flag hardware_flag() {
+  return {.name = "--hardware",
+          .kind = Flag::Kind::path,
+          .value_name = "NAME|FILE",
+          .help = fmt::format("Predict the time on {}, or a file from doctor --measure",
+                              fmt::join(hardware_names(), ", "))};
+}
+
+std::optional<std::int64_t> stated_device_memory(const Arguments& arguments) {
+  const std::optional<std::string> stated = arguments.text("--device-memory");
+  if (!stated) return std::nullopt;
+  const std::string_view text = *stated;
   constexpr double most_bytes = 0x1p60;
   double amount = 0;
   const char* end = std::from_chars(text.data(), text.data() + text.size(), amount).ptr;
@@ -229,18 +251,23 @@ std::int64_t parse_device_memory(std::string_view text) {
 int dry_run(const Job& job, const DryRunOptions& options) {
   DryRunFacts facts = facts_of(job);
   add_start(job, options, facts);
-  if (!options.device_memory.empty()) facts.device_bytes = parse_device_memory(options.device_memory);
+  const MemoryLimits limits = limits_for(job, options.device_bytes);
+  if (options.device_bytes || job.hardware) facts.device_bytes = limits.device_bytes;
+  facts.hardware = job.hardware;
+  if (job.hardware) facts.time = simulate(job.plan, job.config, job.profile(), *job.hardware);
   if (!options.trace.empty()) {
     check_trace_file(options.trace, job.config.run.output_dir);
-    write_trace(options.trace, trace_of_plan(job.plan, job.profile(), job.cuda()));
+    write_trace(options.trace, trace_of_plan(job.plan, job.config, job.profile(), hardware_for(job)));
     log_info(fmt::format("wrote the planned step to {}; Perfetto opens it", options.trace.string()));
   }
   const std::int64_t peak_bytes = largest_device_need(facts.prediction);
   const std::int64_t device_bytes = facts.device_bytes.value_or(peak_bytes);
-  FitSearch search;
+  std::string advice;
   if (peak_bytes > device_bytes) {
-    search = fit_device(job, device_bytes);
-    facts.fit = search.cheapest;
+    const LayoutQuestion question = question_for(job, job.plan.mesh.world_size(), limits);
+    const LayoutAnswer answer = find_layouts(question);
+    if (!answer.layouts.empty()) facts.changes_that_fit = answer.layouts.front().sets;
+    advice = fit_advice(job, question, answer);
   } else {
     add_lower_stage_notice(job, facts);
     add_shard_size_notice(job, facts);
@@ -251,32 +278,30 @@ int dry_run(const Job& job, const DryRunOptions& options) {
         fmt::format("the ranks need {} in all, which is more memory than this machine has",
                     format_bytes(largest_host_need(facts.prediction, job.plan.mesh.world_size(), false))));
   }
+  add_host_notice(job, limits, facts);
   add_disk_notice(job, options.fresh, facts);
   if (options.json) fmt::print("{}", dry_run_json(facts));
   // Either comes before the error, where both go to one file.
   print_report(options.json ? "" : dry_run_text(facts));
-  if (peak_bytes > device_bytes) refuse_device(job, peak_bytes, device_bytes, search);
+  if (peak_bytes > device_bytes) refuse_device(job, peak_bytes, device_bytes, advice);
   return exit_finished;
 }
 
 void check_fits_free_memory(const Job& job, int rank, std::int64_t free_bytes) {
-  const auto need = [&](const RankPrediction& one) { return one.peak_tensor_bytes + one.late_overhead_bytes; };
-  const std::int64_t bytes = need(predict(job.plan, job.config, job.profile(), job.cuda()).ranks.at(rank));
+  const RankPrediction own = predict(job.plan, job.config, job.profile(), job.cuda()).ranks.at(rank);
+  const std::int64_t bytes = own.peak_tensor_bytes + own.late_overhead_bytes;
   if (bytes <= free_bytes) return;
-  const FitSearch search = find_fit(job.config, free_bytes, [&](const Config& variant) {
-    return need(std::ranges::max(predict_variant(job, variant).ranks, {}, need));
-  });
   throw InputError(
       "{}: the job does not fit: rank {} needs {}, and its GPU has only {} free; see in nvidia-smi whether another "
       "process uses it. Otherwise, {}",
       job.config.file, rank, format_bytes(bytes), format_bytes(free_bytes),
-      fit_advice(job.config, job.model.routed_layers > 0, search));
+      advice_within(job, limits_here(free_bytes + own.overhead_bytes - own.late_overhead_bytes)));
 }
 
 void check_fits_this_machine(const Job& job, int local_ranks, std::optional<std::int64_t> device_bytes) {
   const Prediction prediction = predict(job.plan, job.config, job.profile(), job.cuda());
   if (device_bytes && largest_device_need(prediction) > *device_bytes) {
-    refuse_device(job, largest_device_need(prediction), *device_bytes, fit_device(job, *device_bytes));
+    refuse_device(job, largest_device_need(prediction), *device_bytes, advice_within(job, limits_here(device_bytes)));
   }
   const std::optional<MachineMemory> machine = machine_memory();
   const std::int64_t bytes = largest_host_need(prediction, local_ranks, job.cuda());
@@ -287,12 +312,9 @@ void check_fits_this_machine(const Job& job, int local_ranks, std::optional<std:
                             format_bytes(machine->available_bytes)));
     return;
   }
-  const FitSearch search = find_fit(job.config, machine->limit_bytes, [&](const Config& variant) {
-    return largest_host_need(predict_variant(job, variant), local_ranks, job.cuda());
-  });
   throw InputError("{}: the job does not fit: it needs {} of memory on this machine, which {} {}; {}", job.config.file,
                    format_bytes(bytes), machine->limited_by_cgroup ? "limits its cgroup to" : "has",
-                   format_bytes(machine->limit_bytes), fit_advice(job.config, job.model.routed_layers > 0, search));
+                   format_bytes(machine->limit_bytes), advice_within(job, limits_here(device_bytes)));
 }
 
 }  // namespace zt

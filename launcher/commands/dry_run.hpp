@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "launcher/command.hpp"
 #include "plan/predict.hpp"
 
 namespace zt {
@@ -17,12 +18,12 @@ struct Job;
 struct DryRunOptions {
   bool json = false;
   std::filesystem::path trace;  ///< Empty for none.
-  std::string device_memory;    ///< As typed, such as "80GiB"; empty for none.
+  std::optional<std::int64_t> device_bytes;
   bool fresh = false;
   std::vector<std::string> allowed_changes;
 };
 
-/// Prints the report on stdout, notices included. If the job exceeds options.device_memory, it then throws an
+/// Prints the report on stdout, notices included. If the job exceeds its device, it then throws an
 /// InputError with the cheapest changes that fit.
 int dry_run(const Job& job, const DryRunOptions& options);
 
@@ -36,8 +37,10 @@ using Fits = std::function<bool(const Prediction&)>;
 /// `config`.
 std::optional<BucketAdvice> advise_bucket_size(const Job& job, const Config& config, const Fits& fits);
 
-/// The bytes that a value of --device-memory stands for, or an InputError.
-std::int64_t parse_device_memory(std::string_view text);
+Flag hardware_flag();
+
+/// The bytes that --device-memory stands for, if it is given, or an InputError.
+std::optional<std::int64_t> stated_device_memory(const Arguments& arguments);
 
 /// Throws an InputError with advice if `local_ranks` ranks exceed this machine's memory or its cgroup's limit, or if
 /// one exceeds `device_bytes`: a GPU's memory, or what --device-memory gave.

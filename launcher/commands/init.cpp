@@ -8,12 +8,11 @@
 #include "data/files/inputs.hpp"
 #include "data/tokenizer.hpp"
 #include "engine/cuda/cuda_device.hpp"
-#include "engine/job.hpp"
+#include "engine/fitting.hpp"
 #include "engine/starting_model.hpp"
 #include "launcher/command.hpp"
 #include "launcher/commands/dry_run.hpp"
 #include "launcher/sample_text.hpp"
-#include "report/dry_run/report.hpp"
 #include "support/folders.hpp"
 #include "support/log.hpp"
 #include "support/machine.hpp"
@@ -21,6 +20,8 @@
 
 namespace zt {
 namespace {
+
+using Saving = Starter::Saving;
 
 /// The memory that the job may take.
 struct Budget {
@@ -118,7 +119,7 @@ Budget survey_machine(Starter& starter, const Arguments& arguments) {
     const Gpu oldest = std::ranges::min(survey.gpus, {}, &Gpu::compute_capability);
     starter.dtype = oldest.compute_capability >= first_with_bf16 ? DType::bf16 : DType::f16;
   }
-  if (const auto stated = arguments.text("--device-memory")) return {parse_device_memory(*stated), true};
+  if (const auto stated = stated_device_memory(arguments)) return {*stated, true};
   // The rest is for other programs, and on a CPU for the libraries.
   if (starter.cuda) return {std::ranges::min(survey.gpus, {}, &Gpu::memory_bytes).memory_bytes / 20 * 19, true};
   if (const auto machine = machine_memory()) return {machine->available_bytes / 10 * 8, false};
@@ -152,20 +153,21 @@ class Sizer {
     starter_.sequence_length = sequence_length ? *sequence_length : choose_length();
     if (!starter_.model.empty() && starter_.validation.empty()) hold_out();
     const Starter roomy = starter_;
-    FitSearch search;
     for (std::int64_t length = roomy.sequence_length;; length /= 2) {
-      for (const bool lora : {false, true}) {
-        if (lora ? roomy.model.empty() : roomy.asks_for_lora) continue;
+      for (const Saving saving : {Saving::none, Saving::bf16_state, Saving::lora, Saving::nf4}) {
+        if (saving >= Saving::lora && roomy.model.empty()) break;
+        if (roomy.asks_for_lora && (saving == Saving::bf16_state || saving == Saving::lora)) continue;
         starter_ = roomy;
         starter_.sequence_length = length;
-        starter_.lora = lora;
-        search = fit_draft(steps);
-        if (search.cheapest) return;
+        starter_.saving = saving;
+        if (fit_draft(steps)) return;
       }
       if (sequence_length || length <= shortest_row) break;
     }
-    throw InputError("the job does not fit: it needs at least {}, and {} is free; take a smaller model or more devices",
-                     format_bytes(search.least_bytes), format_bytes(budget_.bytes));
+    throw InputError(
+        "the job does not fit in the {} that is free for it, under any layout or with {}; take a smaller model or more "
+        "devices",
+        format_bytes(budget_.bytes), roomy.model.empty() ? "optimizer state in bf16" : "LoRA on an NF4 base");
   }
 
   [[nodiscard]] const Starter& starter() const { return starter_; }
@@ -252,32 +254,46 @@ class Sizer {
                                  : largest_host_need(prediction, starter_.ranks, false);
   }
 
-  FitSearch fit_draft(std::optional<std::int64_t> steps) {
+  /// On a CPU, what is offloaded stays in the same memory.
+  [[nodiscard]] std::optional<FittingLayout> fitting_layout(const Job& job) const {
+    Prediction prediction = predict(job.plan, job.config, job.profile(), job.cuda());
+    if (need_of(prediction) <= budget_.bytes)
+      return FittingLayout{.config = job.config, .prediction = std::move(prediction)};
+    MemoryLimits limits{.node_bytes = budget_.bytes};
+    if (budget_.for_each_rank) limits = {.device_bytes = budget_.bytes};
+    if (const auto machine = machine_memory(); machine && job.cuda())
+      limits.node_bytes = machine->available_bytes / 10 * 8;
+    const LayoutAnswer answer = find_layouts(question_for(job, starter_.ranks, limits, {.may_offload = job.cuda()}));
+    return answer.layouts.empty() ? std::nullopt : std::optional(answer.layouts.front());
+  }
+
+  bool fit_draft(std::optional<std::int64_t> steps) {
     starter_.samples = open_data(load_draft(), context_).train->samples();
     choose_batch_and_steps(starter_);
     starter_.steps = steps.value_or(starter_.steps);
     const Job job = plan_draft();
-    FitSearch search{.cheapest = Fit{.config = job.config, .bytes = need_of(predict_variant(job, job.config))}};
-    if (search.cheapest->bytes > budget_.bytes) {
-      search = find_fit(job.config, budget_.bytes,
-                        [&](const Config& variant) { return need_of(predict_variant(job, variant)); });
-    }
-    if (!search.cheapest) return search;
-    const Config& chosen = search.cheapest->config;
+    const std::optional<FittingLayout> layout = fitting_layout(job);
+    if (!layout) return false;
+    const Config& chosen = layout->config;
     starter_.micro_size = chosen.batch.micro_size;
     starter_.zero_stage = chosen.zero.stage;
-    starter_.pipeline_stages = chosen.pipeline.stages;
-    starter_.checkpointing = value_text(chosen, "activation_checkpointing.mode");
+    starter_.ranks_per_replica = chosen.ranks_per_replica();
+    for (const std::string& set : layout->sets) {
+      const std::string key = set.substr(0, set.find('='));
+      const std::string value = set.substr(key.size() + 1);
+      if (key.starts_with("batch.") || key == "zero.stage") continue;
+      starter_.layout.push_back({key, parse_toml_value(value).value_or(Datum::of_text(value)), "to fit in memory"});
+    }
+    std::int64_t bytes = need_of(layout->prediction);
     if (const auto advice =
             advise_bucket_size(job, chosen, [&](const Prediction& with) { return need_of(with) <= budget_.bytes; })) {
       starter_.bucket_size = advice->size;
-      search.cheapest->bytes = need_of(advice->prediction);
+      bytes = need_of(advice->prediction);
     }
-    starter_.memory_note = fmt::format("{} parameters; {} {} of the {} that is free for it.",
-                                       format_count(static_cast<double>(starter_.parameters)),
-                                       budget_.for_each_rank ? "a rank needs" : "the run needs",
-                                       format_bytes(search.cheapest->bytes), format_bytes(budget_.bytes));
-    return search;
+    starter_.memory_note = fmt::format(
+        "{} parameters; {} {} of the {} that is free for it.", format_count(static_cast<double>(starter_.parameters)),
+        budget_.for_each_rank ? "a rank needs" : "the run needs", format_bytes(bytes), format_bytes(budget_.bytes));
+    return true;
   }
 
   Starter starter_;
@@ -307,6 +323,11 @@ int run_init(const Arguments& arguments) {
     for (const std::string& notice : sizer.plan_draft().notices) log_notice(notice);
   } catch (const InputError& error) {
     throw InputError("{}", sizer.blame_flags(error.what()));
+  }
+  if (const Saving saving = sizer.starter().saving; saving != Saving::none) {
+    constexpr std::array taken{"optimizer state in bf16", "LoRA", "LoRA on an NF4 base"};
+    log_notice(fmt::format("no layout fits the job as it was, so the file has {}, which changes the result",
+                           taken.at(static_cast<std::size_t>(saving) - 1)));
   }
   if (!sizer.starter().columns.empty())
     log_notice(

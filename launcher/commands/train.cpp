@@ -19,9 +19,13 @@ namespace {
 
 /// What must hold on a node before its ranks allocate anything.
 void check_node(const Job& job, const Arguments& arguments, int local_ranks, int restarts) {
+  if (job.hardware && job.hardware->cuda != job.cuda()) {
+    throw InputError("--hardware: {} describes a {}, and this job would train on a {}; add --dry-run to plan for it",
+                     job.hardware->name, job.cuda() ? "CPU" : "GPU", job.cuda() ? "GPU" : "CPU");
+  }
   std::optional<std::int64_t> device_bytes;
   if (job.cuda()) device_bytes = survey_cuda().gpus.front().memory_bytes;
-  if (const auto stated = arguments.text("--device-memory")) device_bytes = parse_device_memory(*stated);
+  if (const auto stated = stated_device_memory(arguments)) device_bytes = stated;
   check_fits_this_machine(job, local_ranks, device_bytes);
   if (const auto shortage = disk_shortage(job, arguments.has("--fresh") && restarts == 0)) {
     if (shortage->certain) throw InputError("{}", shortage->text);
@@ -32,11 +36,11 @@ void check_node(const Job& job, const Arguments& arguments, int local_ranks, int
 int run_dry(const Arguments& arguments, JobRequest request) {
   arguments.unknown.raise_if_any();
   request.data_mode = DataMode::inspect;
+  if (const auto name = arguments.text("--hardware")) request.hardware = load_hardware(*name);
   const Job job = prepare_job(request);
   check_output_dir(job.config, arguments.has("--fresh"));
-  return dry_run(job,
-                 {arguments.has("--json"), arguments.text("--trace").value_or(""),
-                  arguments.text("--device-memory").value_or(""), arguments.has("--fresh"), request.allowed_changes});
+  return dry_run(job, {arguments.has("--json"), arguments.text("--trace").value_or(""), stated_device_memory(arguments),
+                       arguments.has("--fresh"), request.allowed_changes});
 }
 
 TrainingOptions read_options(const Arguments& arguments) {
@@ -72,6 +76,7 @@ int run_training(const Arguments& arguments) {
     arguments.unknown.raise_if_any();
     if (arguments.has("--json"))
       throw InputError("--json: it formats a dry-run's report; add --dry-run, or read metrics.jsonl");
+    if (const auto name = arguments.text("--hardware")) request.hardware = load_hardware(*name);
     // Only the launch settings are needed yet. Any problem comes up again below, with those of the model and the data.
     Problems deferred;
     const Config config = load_config(request.config, request.world_size, deferred);
@@ -115,6 +120,7 @@ Command train_command() {
        .repeats = true},
       {.name = "--dry-run", .kind = Kind::toggle, .help = "Check, verify and predict the job, and start nothing"},
       {.name = "--json", .kind = Kind::toggle, .help = "With --dry-run, print the report as JSON"},
+      hardware_flag(),
       {.name = "--device-memory",
        .value_name = "SIZE",
        .help = "Refuse a job that needs more on one rank, as in 80GiB"},
@@ -128,7 +134,7 @@ Command train_command() {
           .examples =
               "zerotrain --config run.toml\n"
               "zerotrain --config run.toml --nproc-per-node 4 --set zero.stage=3\n"
-              "zerotrain --config run.toml --dry-run --nnodes 16 --nproc-per-node 8 --device-memory 80GiB",
+              "zerotrain --config run.toml --dry-run --nnodes 16 --nproc-per-node 8 --hardware h100",
           .flags = std::move(flags),
           .run = run_training,
           .reports_unknown = true};

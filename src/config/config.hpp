@@ -99,6 +99,9 @@ struct BatchConfig {
   std::int64_t global_size = 0;
   std::int64_t micro_size = 0;
   std::int64_t accumulation_steps = 0;
+
+  /// See ConfigRequest::layout_is_open.
+  [[nodiscard]] bool is_open() const { return micro_size == 0; }
 };
 
 struct OptimizerConfig {

@@ -147,6 +147,13 @@ int settle_ranks(ConfigDraft& draft, int world_size, int nodes) {
   return static_cast<int>(ranks);
 }
 
+bool suits_ranks(const Config& config, int ranks) {
+  Problems problems;
+  ConfigDraft trial{.config = config, .problems = problems};
+  fit_to_ranks(trial, ranks);
+  return problems.empty();
+}
+
 }  // namespace
 
 Config load_config(const ConfigRequest& request, int world_size, Problems& problems) {
@@ -165,7 +172,12 @@ Config load_config_text(std::string_view text, const ConfigRequest& request, int
   read_document(draft, document, folder_of(request.file));
   check_keys(draft);
 
-  fit_to_ranks(draft, settle_ranks(draft, world_size, request.nodes));
+  const int ranks = settle_ranks(draft, world_size, request.nodes);
+  if (request.layout_is_open && config.batch.global_size > 0 && !suits_ranks(config, ranks)) {
+    config.batch = {.global_size = config.batch.global_size};
+  } else {
+    fit_to_ranks(draft, ranks);
+  }
   config.data.sequence_length = std::max<std::int64_t>(config.data.sequence_length, 1);
   for (const std::string& key : draft.doubted) config.refused_tables.insert(schema::table_of(key));
   return std::move(config);

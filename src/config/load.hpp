@@ -21,6 +21,9 @@ struct ConfigRequest {
   std::vector<std::string> sets;    ///< "table.key=value", applied in order, after `unsets`.
   std::vector<std::string> unsets;  ///< Keys or tables.
   int nodes = 1;                    ///< How many machines share the ranks.
+  /// A layout is yet to be chosen. If the file's does not suit the ranks and it gives a global size, that is no
+  /// problem, and the other two sizes become 0.
+  bool layout_is_open = false;
 };
 
 /// Reads and checks a config for `world_size` ranks; 0 stands for request.nodes x launch.nproc_per_node.

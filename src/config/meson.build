@@ -9,6 +9,7 @@ config_sources = files(
   'deepspeed/loose_json.cpp',
   'deepspeed/reasons.cpp',
   'field.cpp',
+  'hardware.cpp',
   'load.cpp',
   'lr_schedule.cpp',
   'overrides.cpp',
@@ -19,6 +20,11 @@ config_sources = files(
   'suggest.cpp',
 )
 
+hardware_texts = ''
+foreach name : ['a100-40gb', 'a100-80gb', 'b200', 'cpu', 'h100', 'h100-96gb', 'h200', 'rtx4090']
+  hardware_texts += '{"@0@", R"toml(@1@)toml"},'.format(name, fs.read('../../configs/hardware' / name + '.toml'))
+endforeach
+configure_file(input: 'hardware_texts.hpp.in', output: 'hardware_texts.hpp', configuration: {'TEXTS': hardware_texts})
 config_uses = [support_dep]
 config_dep = declare_dependency(
   link_with: static_library('config', config_sources, dependencies: config_uses, override_options: cold_code),

@@ -56,8 +56,8 @@ double tokens_to_train_on(const Starter& starter) {
 double learning_rate_of(const Starter& starter) {
   constexpr std::int64_t large_model = 1'000'000'000;
   if (starter.model.empty()) return preset_of(starter).lr;
-  if (starter.pairs) return starter.lora ? 1e-5 : 1e-6;
-  if (starter.lora) return 2e-4;
+  if (starter.pairs) return starter.has_lora() ? 1e-5 : 1e-6;
+  if (starter.has_lora()) return 2e-4;
   return starter.parameters < large_model ? 5e-5 : 1e-5;
 }
 
@@ -103,7 +103,7 @@ void add_data(Lines& lines, const Starter& starter) {
   lines.whole("data.sequence_length", starter.sequence_length, "tokens in a row");
   lines.whole("batch.global_size", starter.global_size, "rows in a step, on all ranks");
   // Left out where it is implied, so that the file also suits more ranks.
-  if (starter.micro_size * (starter.ranks / starter.pipeline_stages) < starter.global_size) {
+  if (starter.micro_size * (starter.ranks / starter.ranks_per_replica) < starter.global_size) {
     lines.whole("batch.micro_size", starter.micro_size, "rows at once; fewer need less memory");
   }
 }
@@ -124,11 +124,10 @@ void add_layout(Lines& lines, const Starter& starter) {
     if (starter.bucket_size) lines.whole("zero.reduce_bucket_size", *starter.bucket_size, "suits this many ranks");
     lines.whole("launch.nproc_per_node", starter.ranks);
   }
-  if (starter.pipeline_stages > 1) lines.whole("pipeline.stages", starter.pipeline_stages, "to fit in memory");
   if (starter.dtype != DType::f32) lines.text("precision.dtype", name_of(starter.dtype));
-  if (starter.checkpointing != "none") {
-    lines.text("activation_checkpointing.mode", starter.checkpointing, "to fit in memory");
-  }
+  lines.all.insert(lines.all.end(), starter.layout.begin(), starter.layout.end());
+  if (starter.saving == Starter::Saving::bf16_state)
+    lines.text("optimizer.state_dtype", "bf16", "to fit in memory; it changes the result");
 }
 
 void add_fine_tuning(Lines& lines, const Starter& starter) {
@@ -141,9 +140,11 @@ void add_fine_tuning(Lines& lines, const Starter& starter) {
   }
   if (starter.asks_for_lora) {
     lines.all.push_back({"lora.targets", Datum::of_texts({"all-linear"})});
-  } else if (starter.lora) {
+  } else if (starter.has_lora()) {
     lines.whole("lora.rank", LoraConfig{}.rank, "training all weights would not fit in memory");
   }
+  if (starter.saving == Starter::Saving::nf4)
+    lines.text("lora.base_dtype", "nf4", "to fit in memory; it changes the result");
   if (starter.pairs)
     lines.all.push_back({"dpo.beta", Datum::of_number(DpoConfig{}.beta), "the data holds preference pairs"});
 }

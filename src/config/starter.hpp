@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "config/commented_toml.hpp"
 #include "config/config.hpp"
 
 namespace zt {
@@ -17,6 +18,9 @@ std::vector<std::string> preset_names();
 
 /// A first config. Paths are as the file spells them.
 struct Starter {
+  /// What it gives up to fit in memory, the mildest first.
+  enum class Saving : std::uint8_t { none, bf16_state, lora, nf4 };
+
   std::string output_dir;
   std::string model;  ///< Empty for `preset`.
   std::string preset;
@@ -46,10 +50,12 @@ struct Starter {
   std::int64_t micro_size = 1;
   int zero_stage = 1;
   std::optional<std::int64_t> bucket_size;
-  int pipeline_stages = 1;
-  std::string checkpointing = "none";
-  bool lora = false;
+  int ranks_per_replica = 1;
+  std::vector<TomlLine> layout;  ///< Any other keys that make it fit.
+  Saving saving = Saving::none;
   std::string memory_note;  ///< What the planner says of the result.
+
+  [[nodiscard]] bool has_lora() const { return asks_for_lora || saving >= Saving::lora; }
 };
 
 /// A row length for the device and for data of so many `tokens`, which holds its longest example if it has examples.

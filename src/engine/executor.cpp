@@ -77,7 +77,7 @@ void Executor::execute(const Resume& resume) {
 
 void Executor::run_span() {
   // A graph cannot be empty.
-  if (parts_.replays && parts_.model.units[call_.unit].phases[call_.phase].flops_of(call_.span) > 0) {
+  if (parts_.replays && !parts_.model.units[call_.unit].phases[call_.phase].spans.at(call_.span).empty()) {
     parts_.device.replay(replay_key_, [&] { parts_.runner.run(call_); });
   } else {
     parts_.runner.run(call_);

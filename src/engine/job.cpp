@@ -107,10 +107,25 @@ void check_data_paths(const Config& config, Problems& problems) {
   }
 }
 
+void check_fp8(const Config& config, const std::string& gpu_name, int compute_capability) {
+  if (config.precision.products != Products::fp8 || compute_capability >= first_with_fp8) return;
+  throw InputError(
+      R"({}: precision.products = "fp8" needs compute capability 8.9 or later, and the {} has {}.{}; remove that key)",
+      config.origin("precision.products"), gpu_name, compute_capability / 10, compute_capability % 10);
+}
+
+GpuTarget described_gpu(const Config& config, const Hardware& hardware) {
+  const GpuTarget gpu{static_cast<int>(hardware.processor.compute_capability),
+                      static_cast<int>(hardware.processor.units), config.run.deterministic};
+  check_fp8(config, hardware.name, gpu.compute_capability);
+  return gpu;
+}
+
 /// Nothing for a CPU.
 std::optional<GpuTarget> gpu_target(const Config& config, const JobRequest& request) {
   const DeviceChoice choice = config.run.device;
   if (choice == DeviceChoice::cpu) return std::nullopt;
+  if (request.hardware && request.data_mode == DataMode::inspect) return described_gpu(config, *request.hardware);
   const CudaSurvey survey = survey_cuda();
   const int local_ranks = request.local_world_size > 0 ? request.local_world_size : config.launch.nproc_per_node;
   const bool cuda = request.data_mode == DataMode::inspect ? choice == DeviceChoice::cuda || !survey.gpus.empty()
@@ -118,13 +133,23 @@ std::optional<GpuTarget> gpu_target(const Config& config, const JobRequest& requ
   if (!cuda) return std::nullopt;
   if (survey.gpus.empty()) return GpuTarget{.deterministic = config.run.deterministic};
   const Gpu& first = survey.gpus.front();
-  if (config.precision.products == Products::fp8 && first.compute_capability < first_with_fp8 &&
-      request.data_mode != DataMode::inspect) {
-    throw InputError(
-        R"({}: precision.products = "fp8" needs compute capability 8.9 or later, and the {} has {}.{}; remove that key)",
-        config.origin("precision.products"), first.name, first.compute_capability / 10, first.compute_capability % 10);
-  }
+  if (request.data_mode != DataMode::inspect) check_fp8(config, first.name, first.compute_capability);
   return GpuTarget{first.compute_capability, first.multiprocessors, config.run.deterministic};
+}
+
+/// The weights' gradients wait with all that they are made from, whether that was kept or computed again.
+std::optional<std::string> zero_bubble_notice(const Job& job) {
+  const CompileOptions& options = job.compiled.options;
+  if (!options.split_backward || options.recomputation == Recomputation::none) return std::nullopt;
+  Config plain = job.config;
+  plain.pipeline.schedule = Schedule::one_f_one_b;
+  const std::int64_t own = largest_peak(predict(job.plan, job.config, job.profile(), job.cuda()));
+  const std::int64_t other = largest_peak(predict_variant(job, plain));
+  if (own <= other + (other / 50)) return std::nullopt;
+  return fmt::format(
+      "zero_bubble holds what checkpointing recomputes until it takes the weights' gradients, so a rank peaks at {}; "
+      "with pipeline.schedule = \"1f1b\" that is {}",
+      format_bytes(own), format_bytes(other));
 }
 
 std::int64_t last_step_of(const Config& config, const Dataset& train) {
@@ -150,12 +175,15 @@ void check_start_step(const Job& job) {
 
 Job prepare_job(const JobRequest& request) {
   Problems problems;
-  Job job;
+  Job job{.hardware = request.hardware};
   job.config = request.config_text
                    ? load_config_text(*request.config_text, request.config, request.world_size, problems)
                    : load_config(request.config, request.world_size, problems);
   if (request.amend) request.amend(job.config);
+  if (request.hardware && request.data_mode == DataMode::inspect)
+    job.config.run.device = request.hardware->cuda ? DeviceChoice::cuda : DeviceChoice::cpu;
   const Config& config = job.config;
+  const bool plans = !request.config.layout_is_open;
   check_allowed_changes(request.allowed_changes, problems);
   const bool config_is_sound = problems.empty();
   std::optional<GpuTarget> gpu;
@@ -163,7 +191,7 @@ Job prepare_job(const JobRequest& request) {
 
   const Fetch fetch = request.data_mode == DataMode::inspect || !problems.empty() ? Fetch::small_files : Fetch::weights;
   const bool has_model = config.is_usable("model") && open_model(job, fetch, problems);
-  if (has_model && config_is_sound && passes(problems, [&] { check_divisibility(config, job.model); })) {
+  if (plans && has_model && config_is_sound && passes(problems, [&] { check_divisibility(config, job.model); })) {
     job.compiled = compile(job.model, compile_options(config, gpu, 1));
     passes(problems, [&] { job.plan = make_plan(config, job.profile(), world_size_of(config)); });
   }
@@ -175,6 +203,12 @@ Job prepare_job(const JobRequest& request) {
     check_data_paths(config, problems);
   }
   problems.raise_if_any();
+  job.last_step = last_step_of(config, *job.data.train);
+  check_start_step(job);
+  if (!plans) {
+    job.compiled.options = compile_options(config, gpu, job.data.examples_per_row());
+    return job;
+  }
 
   // The plan came before the data, so that a bad layout is refused at once. Packing changes only what LibTorch's
   // attention allocates, which is no part of the plan.
@@ -182,13 +216,13 @@ Job prepare_job(const JobRequest& request) {
     job.compiled = compile(job.model, compile_options(config, gpu, examples));
   }
   verify(job.plan, job.compiled);
-  job.last_step = last_step_of(config, *job.data.train);
-  check_start_step(job);
   append(job.notices, config_notices(config, world_size_of(config)));
   append(job.notices, speed_notices(config, job.compiled));
   append(job.notices, job.plan.notices);
   append(job.notices, job.data.notices);
-  if (const std::optional<std::string> notice = untrained_tokens_notice(job)) job.notices.push_back(*notice);
+  for (const std::optional<std::string>& notice : {zero_bubble_notice(job), untrained_tokens_notice(job)}) {
+    if (notice) job.notices.push_back(*notice);
+  }
   return job;
 }
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "checkpoint/starting_weights.hpp"
+#include "config/hardware.hpp"
 #include "config/load.hpp"
 #include "data/dataset.hpp"
 #include "graph/compile.hpp"
@@ -26,9 +27,10 @@ struct Job {
   Data data;
   CompiledModel compiled;
   Plan plan;
-  std::int64_t last_step = 0;      ///< run.steps, or what run.epochs comes to.
-  std::int64_t carried_bytes = 0;  ///< Of the tensors in the model's files that only pass on to its export.
-  bool has_weights = false;        ///< A dry-run may do without.
+  std::int64_t last_step = 0;        ///< run.steps, or what run.epochs comes to.
+  std::int64_t carried_bytes = 0;    ///< Of the tensors in the model's files that only pass on to its export.
+  bool has_weights = false;          ///< A dry-run may do without.
+  std::optional<Hardware> hardware;  ///< What --hardware gave.
   std::vector<std::string> notices;
 
   [[nodiscard]] bool cuda() const { return compiled.options.gpu.has_value(); }
@@ -47,10 +49,12 @@ struct JobRequest {
   DataMode data_mode = DataMode::inspect;
   int local_world_size = 0;            ///< 0 for launch.nproc_per_node.
   std::function<void(Config&)> amend;  ///< If given, it changes the config once that is loaded.
+  std::optional<Hardware> hardware;    ///< A dry-run is for its device, whatever run.device says.
 };
 
 /// Checks config, model and data, and makes and verifies the plan. It reads no weights, and writes nothing but the
-/// data cache. Bad input is one InputError with every problem that could be found.
+/// data cache. Bad input is one InputError with every problem that could be found. Where the layout is open, it
+/// compiles and plans nothing.
 Job prepare_job(const JobRequest& request);
 
 /// What the job would cost under other settings for its layout. One that cannot be planned is an InputError.

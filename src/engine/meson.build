@@ -4,6 +4,7 @@ engine_core_sources = files(
   'divisibility.cpp',
   'evaluation.cpp',
   'executor.cpp',
+  'fitting.cpp',
   'job.cpp',
   'optimizer.cpp',
   'orthogonaliser.cpp',

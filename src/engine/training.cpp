@@ -10,11 +10,13 @@
 #include "checkpoint/finite.hpp"
 #include "checkpoint/saver.hpp"
 #include "config/lr_schedule.hpp"
+#include "engine/fitting.hpp"
 #include "engine/rank_devices.hpp"
 #include "engine/references.hpp"
 #include "engine/run_start.hpp"
 #include "engine/step_trace.hpp"
 #include "engine/trainer.hpp"
+#include "plan/time/simulator.hpp"
 #include "report/progress/reporter.hpp"
 #include "support/clock.hpp"
 #include "support/folders.hpp"
@@ -25,15 +27,10 @@
 namespace zt {
 namespace {
 
-/// The arithmetic that a step needs, without what recomputation repeats.
-double model_flops_per_step(const Job& job) {
-  double flops = 0;
-  for (const UnitProfile& unit : job.profile().units) {
-    const double run = unit.phases[Phase::forward].flops + unit.phases[Phase::backward].flops +
-                       unit.phases[Phase::backward_weights].flops;
-    flops += std::min(run, 3 * unit.phases[Phase::evaluate].flops);
-  }
-  return flops * job.plan.micro_batches * job.plan.mesh.stage_ranks();
+ReporterOptions reporter_options(const Job& job, std::int64_t step) {
+  const std::optional<Hardware> hardware = known_hardware(job);
+  return {job.config.run.output_dir, step, job.last_step, hardware ? hardware->name : "",
+          hardware ? simulate(job.plan, job.config, job.profile(), *hardware).seconds : 0};
 }
 
 /// Gives every rank what rank 0 has found.
@@ -65,7 +62,7 @@ class TrainingLoop {
       log_info("stopped before the first step; to start again, run the same command");
       return exit_stopped;
     }
-    if (session_.rank() == 0) reporter_.emplace(ReporterOptions{config_.run.output_dir, state_.step, job_.last_step});
+    if (session_.rank() == 0) reporter_.emplace(reporter_options(job_, state_.step));
     restore_best();
     // A stop request may have cut this step's validation short.
     const bool reported = as_on_rank_0(session_, reporter_ && reporter_->validated(state_.step));
@@ -271,7 +268,7 @@ class TrainingLoop {
       record.busiest_expert = result.busiest_expert;
     }
     if (const double peak = device_.peak_flops(config_.precision.dtype); peak > 0) {
-      record.mfu = model_flops_per_step(job_) / (seconds * peak * session_.world_size());
+      record.mfu = model_flops_per_step(job_.plan, job_.profile()) / (seconds * peak * session_.world_size());
     }
     if (reporter_) reporter_->step(record);
     log_detail(fmt::format("step {}: loss {:.6f}, {:.3f} s", step, record.loss, seconds));

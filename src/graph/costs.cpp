@@ -18,6 +18,34 @@ Cost cost_of(const SizedNode& sized) {
   return sized.node.op.visit([&](const auto& op) { return op.cost(sized); });
 }
 
+/// For a share of a rank's own tokens. Views and transfers have none.
+std::optional<Work> work_of(const SizedNode& sized, double share) {
+  const Cost cost = cost_of(sized);
+  if (cost.flops == 0) return std::nullopt;
+  Work work{cost.arithmetic, share * cost.flops, share * static_cast<double>(cost.bytes.value_or(cost.library_bytes))};
+  if (cost.bytes) return work;
+  const CompileOptions& options = sized.options;
+  for (const std::vector<ValueId>* operands : {&sized.node.inputs, &sized.node.outputs}) {
+    for (const ValueId id : *operands) {
+      if (!id) continue;
+      const ValueInfo& value = sized.values[id];
+      std::int64_t width = size_of(value.parameter ? options.dtype : value.dtype_in(options.dtype));
+      if (value.kind == ValueInfo::Kind::gradient) width = 2 * size_of(options.gradient_dtype);
+      work.bytes += (value.is_per_token() ? share : 1) *
+                    static_cast<double>(value.rows_for(options.own_tokens()) * value.columns * width);
+    }
+  }
+  return work;
+}
+
+/// ATen takes several kernels for what one of ours does, each with a pass over memory.
+Work unfused(Work work) {
+  constexpr int kernels = 4;
+  work.kernels *= kernels;
+  if (work.arithmetic == Arithmetic::slight) work.bytes *= kernels;
+  return work;
+}
+
 /// What the ATen definitions allocate in one unit.
 struct EagerMemory {
   std::int64_t held_bytes = 0;      ///< By autograd, from forward to backward.
@@ -60,7 +88,6 @@ EagerMemory estimate_eager_memory(const Graph& graph, const Parameters& paramete
 }
 
 void add_spans(const CompiledUnit& unit, Phase phase, const CompileOptions& options, PhaseProfile& profile) {
-  profile.span_flops = {0};
   unit.for_each_call(phase, {0, options.own_tokens()}, [&](const Node& node, Range chunk) {
     const auto slice_of = [&](ValueId value) {
       const Place& place = unit.places[value];
@@ -70,13 +97,13 @@ void add_spans(const CompiledUnit& unit, Phase phase, const CompileOptions& opti
                          Range{0, chunk.size() * token_bytes}.shifted(place.offset_bytes + (skipped * token_bytes))};
     };
     const double share = static_cast<double>(chunk.size()) / static_cast<double>(options.own_tokens());
-    profile.span_flops.back() += share * cost_of({{node, unit.values}, options, phase}).flops;
+    if (const auto work = work_of({{node, unit.values}, options, phase}, share)) profile.spans.back().push_back(*work);
     const std::optional<Redistribution> transfer = redistribution_of(node);
     if (!transfer) return;
     const DType dtype = unit.values[node.result()].kind == ValueInfo::Kind::activation ? options.dtype : DType::f32;
     profile.redistributions.push_back(
         {transfer->kind, transfer->axes, dtype, slice_of(node.inputs.front()), slice_of(node.result())});
-    profile.span_flops.push_back(0);
+    profile.spans.emplace_back();
   });
 }
 
@@ -111,8 +138,7 @@ PhaseProfile profile_of(const CompiledUnit& unit, Phase phase, const CompileOpti
       profile.written_bytes[place.region] = std::max(profile.written_bytes[place.region], end);
     }
   }
-  if (std::ranges::any_of(unit.nodes[phase], [](const Node& node) { return traits_of(node).reach == Reach::ranks; }))
-    add_spans(unit, phase, options, profile);
+  add_spans(unit, phase, options, profile);
   return profile;
 }
 
@@ -120,7 +146,12 @@ void profile_eagerly(const Graph& graph, const Parameters& parameters, const Com
                      UnitProfile& profile) {
   const EagerMemory memory = estimate_eager_memory(graph, parameters, options);
   PhaseProfile forward{.runs = true, .weights = profile.parameters, .library_bytes = 3 * memory.forward_bytes};
-  for (const Node& node : graph.nodes) forward.flops += cost_of({{node, graph.values}, options}).flops;
+  for (const Node& node : graph.nodes) {
+    const std::optional<Work> work = work_of({{node, graph.values}, options}, 1);
+    if (!work) continue;
+    forward.flops += work->flops;
+    forward.spans.front().push_back(unfused(*work));
+  }
   PhaseProfile backward = forward;
   for (std::size_t index = 0; index < graph.ports.size(); ++index) {
     const Port& port = graph.ports[index];
@@ -144,7 +175,10 @@ void profile_eagerly(const Graph& graph, const Parameters& parameters, const Com
   }
   if (backward.gradients.empty() && std::ranges::none_of(graph.ports, &Port::has_gradient)) return;
   const bool runs_forward = graph.is_head() || options.recomputation != Recomputation::none;
-  backward.flops *= runs_forward ? 3 : 2;
+  const int passes = runs_forward ? 3 : 2;
+  backward.flops *= passes;
+  for (Work& work : backward.spans.front())
+    work = {work.arithmetic, passes * work.flops, passes * work.bytes, passes * work.kernels};
   backward.library_bytes = memory.backward_bytes + (runs_forward ? memory.held_bytes : 0);
   profile.phases[Phase::backward] = backward;
   if (runs_forward) return;

@@ -94,6 +94,24 @@ struct Redistribution {
   bool operator==(const Redistribution&) const = default;
 };
 
+/// Which of a device's speeds a kernel computes at.
+enum class Arithmetic : std::uint8_t {
+  slight,  ///< It only waits for memory.
+  product,
+  fp8_product,
+  experts,
+  attention,
+  fp32_attention,  ///< Whatever the dtype, it has no use of tensor cores.
+};
+
+/// What decides how long a node takes. A product's shape shows in its bytes for each operation.
+struct Work {
+  Arithmetic arithmetic = Arithmetic::slight;
+  double flops = 0;
+  double bytes = 0;  ///< Read and written.
+  int kernels = 1;
+};
+
 struct PhaseProfile {
   bool runs = false;
   PerRegion<std::uint8_t> reads;
@@ -104,9 +122,8 @@ struct PhaseProfile {
   /// Memory that LibTorch allocates, outside the arena, and has freed when the phase ends. An estimate.
   std::int64_t library_bytes = 0;
   std::vector<Redistribution> redistributions;  ///< In order. They cut the phase into spans.
-  std::vector<double> span_flops;               ///< If there are any.
+  std::vector<std::vector<Work>> spans{1};      ///< The work in each.
 
-  [[nodiscard]] double flops_of(int span) const { return span_flops.empty() ? flops : span_flops.at(span); }
   /// Those that it reads or writes.
   [[nodiscard]] std::vector<Region> regions() const {
     std::vector<Region> touched;

@@ -87,6 +87,8 @@ struct NodeView {
 struct Cost {
   double flops = 0;
   std::int64_t library_bytes = 0;  ///< What LibTorch allocates for the call.
+  Arithmetic arithmetic = Arithmetic::slight;
+  std::optional<std::int64_t> bytes;  ///< What it reads and writes, unless that is each operand once.
 };
 
 /// What autograd holds from a node's forward to its backward.
@@ -106,6 +108,10 @@ struct SizedNode : NodeView {
   }
   /// One operation for each element.
   [[nodiscard]] Cost pass_over(auto name) const { return {static_cast<double>(elements(name))}; }
+  /// A pass that finds its rows in a table, and leaves the rest of that alone.
+  [[nodiscard]] Cost lookup_for(auto name) const {
+    return {.flops = pass_over(name).flops, .bytes = 2 * elements(name) * size_of(options.dtype)};
+  }
   [[nodiscard]] bool is_16_bit() const { return size_of(options.dtype) == 2; }
 };
 

@@ -14,6 +14,8 @@ plan_sources = files(
   'predict.cpp',
   'schedule.cpp',
   'sharding.cpp',
+  'time/simulator.cpp',
+  'time/speeds.cpp',
   'traffic.cpp',
   'weights.cpp',
 )

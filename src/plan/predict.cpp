@@ -95,7 +95,7 @@ void add_gpu_overhead(const Plan& plan, const Config& config, const ModelProfile
       config.compile == CompileMode::reduce_overhead ? total(library_peak(stage, model)) : 0;
   for (RankPrediction& rank : ranks) {
     rank.late_overhead_bytes = kernel_code_bytes + warm_up_bytes;
-    rank.overhead_bytes = cuda_context_bytes + (groups * nccl_group_bytes) + rank.late_overhead_bytes;
+    rank.overhead_bytes = gpu_overhead_bytes(groups) + warm_up_bytes;
   }
 }
 
@@ -161,6 +161,42 @@ double bubble_fraction(const Plan& plan) {
     length = std::max(length, task.end);
   }
   return 1 - (busy / (length * plan.mesh.stages()));
+}
+
+std::int64_t gpu_overhead_bytes(std::int64_t nccl_groups) {
+  return cuda_context_bytes + kernel_code_bytes + (nccl_groups * nccl_group_bytes);
+}
+
+std::int64_t largest_peak(const Prediction& prediction) {
+  return std::ranges::max(prediction.ranks, {}, &RankPrediction::peak_tensor_bytes).peak_tensor_bytes;
+}
+
+std::int64_t largest_device_need(const Prediction& prediction) {
+  return std::ranges::max(prediction.ranks, {}, &RankPrediction::device_bytes).device_bytes();
+}
+
+std::int64_t most_collectives(const Prediction& prediction) {
+  return std::ranges::max(prediction.ranks, {}, &RankPrediction::collectives_per_step).collectives_per_step;
+}
+
+std::int64_t most_bytes_sent(const Prediction& prediction) {
+  return std::ranges::max(prediction.ranks, {}, &RankPrediction::bytes_sent_per_step).bytes_sent_per_step;
+}
+
+std::int64_t most_bytes_between_nodes(const Prediction& prediction) {
+  return std::ranges::max(prediction.ranks, {}, &RankPrediction::bytes_between_nodes_per_step)
+      .bytes_between_nodes_per_step;
+}
+
+std::int64_t largest_host_need(const Prediction& prediction, int ranks_per_node, bool cuda) {
+  std::int64_t largest = 0;
+  std::int64_t on_node = 0;
+  for (const RankPrediction& rank : prediction.ranks) {
+    if (rank.rank % ranks_per_node == 0) on_node = 0;
+    on_node += rank.host_bytes + (cuda ? 0 : rank.peak_tensor_bytes);
+    largest = std::max(largest, on_node);
+  }
+  return largest;
 }
 
 }  // namespace zt

@@ -47,4 +47,25 @@ Prediction predict(const Plan& plan, const Config& config, const ModelProfile& m
 /// The share of the timeline in which a stage is idle, averaged over the stages.
 double bubble_fraction(const Plan& plan);
 
+/// What a GPU holds beside tensors and graphs, with so many of NCCL's groups.
+std::int64_t gpu_overhead_bytes(std::int64_t nccl_groups);
+
+/// The largest peak_tensor_bytes of any rank.
+std::int64_t largest_peak(const Prediction& prediction);
+
+/// The most that any rank needs of its device, overhead included.
+std::int64_t largest_device_need(const Prediction& prediction);
+
+/// The largest collectives_per_step of any rank.
+std::int64_t most_collectives(const Prediction& prediction);
+
+/// The largest bytes_sent_per_step of any rank.
+std::int64_t most_bytes_sent(const Prediction& prediction);
+
+/// The largest bytes_between_nodes_per_step of any rank.
+std::int64_t most_bytes_between_nodes(const Prediction& prediction);
+
+/// The host memory that the fullest machine needs during a save, with `ranks_per_node` ranks on each.
+std::int64_t largest_host_need(const Prediction& prediction, int ranks_per_node, bool cuda);
+
 }  // namespace zt

@@ -1,5 +1,6 @@
 report_sources = files()
 subdir('dry_run')
+subdir('layouts')
 subdir('progress')
 report_uses = [plan_dep]
 report_dep = declare_dependency(

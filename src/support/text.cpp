@@ -56,6 +56,11 @@ std::string format_duration(double seconds) {
   return fmt::format("{}d {:02}h", whole / 86400, whole / 3600 % 24);
 }
 
+std::string format_step_time(double seconds) {
+  if (seconds >= 99.95) return fmt::format("{:.0f} s", seconds);
+  return seconds >= 0.9995 ? fmt::format("{:#.3g} s", seconds) : fmt::format("{:.3g} ms", 1000 * seconds);
+}
+
 std::optional<std::string> closest(std::string_view word, std::span<const std::string> candidates) {
   constexpr std::size_t longest_word = 200;
   if (word.size() > longest_word) return std::nullopt;

@@ -19,6 +19,9 @@ std::string format_count(double count);
 /// "0.4s", "12m 05s", "3d 04h".
 std::string format_duration(double seconds);
 
+/// "1.25 s", "830 ms".
+std::string format_step_time(double seconds);
+
 /// The candidate that `word` most likely is a slip for, if any is close.
 std::optional<std::string> closest(std::string_view word, std::span<const std::string> candidates);
 

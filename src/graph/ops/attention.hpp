@@ -40,8 +40,10 @@ struct Attending {
     const double seen = window > 0 ? std::min(length, static_cast<double>(window)) : length;
     const double keys_per_query = seen - (seen * (seen - 1) / (2 * length));
     const std::optional<GpuTarget>& gpu = node.options.gpu;
+    const bool narrow = node.is_16_bit() && !(gpu && choose_route(problem(node), *gpu) == AttentionRoute::blockwise);
     return {(backward ? 10 : 4) * static_cast<double>(node.elements(query)) * keys_per_query,
-            gpu ? attention_workspace_bytes(problem(node), *gpu, backward) : 0};
+            gpu ? attention_workspace_bytes(problem(node), *gpu, backward) : 0,
+            narrow ? Arithmetic::attention : Arithmetic::fp32_attention};
   }
 };
 

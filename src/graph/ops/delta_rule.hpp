@@ -32,7 +32,7 @@ struct DeltaHeads {
         DeltaSizes::chunk * (((backward ? 6 : 2) * key_dim) + ((backward ? 5 : 2) * size.value_dim));
     const std::int64_t with_state = (backward ? 8 : 3) * key_dim * size.value_dim;
     return {2.0 * static_cast<double>(node.elements(log_decay)) * static_cast<double>(within_chunk + with_state),
-            node.options.gpu ? size.gpu_floats(backward) * size_of(DType::f32) : 0};
+            node.options.gpu ? size.gpu_floats(backward) * size_of(DType::f32) : 0, Arithmetic::fp32_attention};
   }
 };
 

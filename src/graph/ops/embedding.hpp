@@ -18,7 +18,7 @@ struct EmbeddingBackward : Lookup {
 
   static bool fits(const NodeView& node) { return node.all_have(node.columns(y_gradient), table_gradient); }
   static Aliases aliases(const NodeView& /*node*/) { return {}; }
-  static Cost cost(const SizedNode& node) { return node.pass_over(y_gradient); }
+  static Cost cost(const SizedNode& node) { return node.lookup_for(y_gradient); }
 };
 
 /// y = the table's row for each token + addend
@@ -29,7 +29,7 @@ struct Embedding : Lookup {
 
   static bool fits(const NodeView& node) { return node.all_have(node.columns(table), addend, y); }
   static Aliases aliases(const NodeView& /*node*/) { return {{addend, y, Alias::required}}; }
-  static Cost cost(const SizedNode& node) { return node.pass_over(y); }
+  static Cost cost(const SizedNode& node) { return node.lookup_for(y); }
   static Saved saved(const SizedNode& /*node*/) { return {}; }
   void spread(Spreading& node) const {
     if (by_position || node.ranks().tensor == 1) return node.by_token();

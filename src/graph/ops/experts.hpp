@@ -84,8 +84,9 @@ struct ExpertsBackward : ExpertLayers {
   [[nodiscard]] Cost cost(const SizedNode& node) const {
     const auto twice_if = [](bool holds) { return holds ? 2 : 0; };
     return {product_flops(node) *
-            (1 + twice_if(!node.has(hidden)) + twice_if(node.has(gradient_of(x))) +
-             twice_if(node.has(gradient_of(first.weight))) + (node.has(gradient_of(second.weight)) ? 1 : 0))};
+                (1 + twice_if(!node.has(hidden)) + twice_if(node.has(gradient_of(x))) +
+                 twice_if(node.has(gradient_of(first.weight))) + (node.has(gradient_of(second.weight)) ? 1 : 0)),
+            0, Arithmetic::experts};
   }
 };
 
@@ -99,7 +100,7 @@ struct Experts : ExpertLayers {
     return has_whole_experts(node) && node.all_have(node.columns(x), y) && node.all_have(2 * width(node), hidden);
   }
   static Aliases aliases(const NodeView& /*node*/) { return {}; }
-  [[nodiscard]] Cost cost(const SizedNode& node) const { return {3 * product_flops(node)}; }
+  [[nodiscard]] Cost cost(const SizedNode& node) const { return {3 * product_flops(node), 0, Arithmetic::experts}; }
   [[nodiscard]] Saved saved(const SizedNode& node) const {
     return {.other_bytes = node.options.tokens() * chosen * ((2 * node.columns(x)) + (4 * width(node))) *
                            size_of(node.options.dtype)};

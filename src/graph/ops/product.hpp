@@ -43,7 +43,8 @@ struct Product {
     // On a GPU, an fp8 product that is added to something passes through fp32.
     const bool passes = fp8 != Fp8::off && node.options.gpu && (transpose_a || node.has(addend));
     return {2.0 * static_cast<double>(node.elements(a) * node.columns(y)),
-            passes ? node.elements(y) * size_of(DType::f32) : 0};
+            passes ? node.elements(y) * size_of(DType::f32) : 0,
+            fp8 == Fp8::off || node.phase == Phase::evaluate ? Arithmetic::product : Arithmetic::fp8_product};
   }
   static Saved saved(const SizedNode& node) {
     return {.inputs = {a}, .widens_weights = node.is_16_bit() && !node.options.gpu};

@@ -1,1 +1,1 @@
-report_sources += files('fit.cpp', 'plan_trace.cpp', 'report.cpp', 'trace.cpp')
+report_sources += files('report.cpp', 'trace.cpp')

@@ -9,6 +9,7 @@
 
 #include "config/datum.hpp"
 #include "config/load.hpp"
+#include "report/layouts/listing.hpp"
 #include "support/files.hpp"
 #include "support/text.hpp"
 #include "support/wording.hpp"
@@ -107,10 +108,6 @@ std::string stage_rows(const DryRunFacts& facts, const std::function<std::string
     next = stage + 1;
   }
   return rows;
-}
-
-std::int64_t largest_peak(const Prediction& prediction) {
-  return std::ranges::max(prediction.ranks, {}, &RankPrediction::peak_tensor_bytes).peak_tensor_bytes;
 }
 
 std::string memory_bar(const RankPrediction& rank, std::int64_t full_bytes) {
@@ -227,6 +224,30 @@ std::string timeline_section(const DryRunFacts& facts) {
          stage_rows(facts, [&](int stage) { return timeline_row(plan, stage); });
 }
 
+std::int64_t steps_left(const DryRunFacts& facts) { return facts.steps - facts.first_step + 1; }
+
+std::string time_section(const DryRunFacts& facts) {
+  if (!facts.hardware) return "";
+  const Hardware& hardware = *facts.hardware;
+  const StepTime& time = facts.time;
+  std::string source = describe_source(hardware);
+  const int per_node = facts.config.launch.nproc_per_node;
+  for (const auto& [table, used] :
+       {std::pair("node", per_node > 1), std::pair("network", per_node < facts.plan.mesh.world_size())}) {
+    if (used && hardware.source == Hardware::Source::measured && hardware.inherited.contains(table))
+      source += fmt::format(", but not its [{}] links", table);
+  }
+  const auto percent = [&](double seconds) { return 100 * seconds / time.seconds; };
+  return '\n' + paragraph("hardware", fmt::format("{}: {}", hardware.name, source)) +
+         paragraph("time", fmt::format("{} a step, {} for {}; {} tokens/s, {:.0f}% MFU", format_step_time(time.seconds),
+                                       format_duration(time.seconds * static_cast<double>(steps_left(facts))),
+                                       counted(steps_left(facts), "step"),
+                                       format_count(std::round(time.tokens_per_second)), 100 * time.mfu)) +
+         paragraph("", fmt::format("{:.0f}% compute, {:.0f}% exposed transfers, {:.0f}% idle pipeline",
+                                   percent(time.compute_seconds), percent(time.transfer_seconds),
+                                   percent(time.idle_seconds)));
+}
+
 bool fits(const DryRunFacts& facts) {
   return !facts.device_bytes || largest_device_need(facts.prediction) <= *facts.device_bytes;
 }
@@ -255,7 +276,7 @@ Datum rank_json(const RankPrediction& rank) {
 
 std::string dry_run_text(const DryRunFacts& facts) {
   std::string text = "Dry run: the plan is verified, and nothing was started.\n\n" + job_section(facts) + '\n' +
-                     memory_section(facts) + timeline_section(facts);
+                     memory_section(facts) + timeline_section(facts) + time_section(facts);
   if (!facts.notices.empty() || facts.device_bytes) text += '\n';
   for (const std::string& notice : facts.notices) text += paragraph("notice:", notice);
   if (facts.device_bytes) {
@@ -291,40 +312,17 @@ std::string dry_run_json(const DryRunFacts& facts) {
   if (facts.device_bytes) {
     json.put("device_memory_bytes", Datum::of_integer(*facts.device_bytes));
     json.put("fits", Datum::of_boolean(fits(facts)));
-    json.put("changes_that_fit", facts.fit ? Datum::of_texts(facts.fit->sets) : Datum{});
+    json.put("changes_that_fit", facts.changes_that_fit ? Datum::of_texts(*facts.changes_that_fit) : Datum{});
+  }
+  if (facts.hardware) {
+    json.put("hardware", Datum::of_text(facts.hardware->name));
+    json.put("hardware_source", Datum::of_text(name_of(facts.hardware->source)));
+    put_time(json, facts.time, steps_left(facts));
   }
   json.put("config", parse_toml(to_toml(facts.config), facts.config.file));
   Datum& ranks = json.put("ranks", Datum::of_list());
   for (const RankPrediction& rank : facts.prediction.ranks) ranks.items.push_back(rank_json(rank));
   return json_text(json, 2) + '\n';
-}
-
-std::int64_t largest_device_need(const Prediction& prediction) {
-  return std::ranges::max(prediction.ranks, {}, &RankPrediction::device_bytes).device_bytes();
-}
-
-std::int64_t most_collectives(const Prediction& prediction) {
-  return std::ranges::max(prediction.ranks, {}, &RankPrediction::collectives_per_step).collectives_per_step;
-}
-
-std::int64_t most_bytes_sent(const Prediction& prediction) {
-  return std::ranges::max(prediction.ranks, {}, &RankPrediction::bytes_sent_per_step).bytes_sent_per_step;
-}
-
-std::int64_t most_bytes_between_nodes(const Prediction& prediction) {
-  return std::ranges::max(prediction.ranks, {}, &RankPrediction::bytes_between_nodes_per_step)
-      .bytes_between_nodes_per_step;
-}
-
-std::int64_t largest_host_need(const Prediction& prediction, int ranks_per_node, bool cuda) {
-  std::int64_t largest = 0;
-  std::int64_t on_node = 0;
-  for (const RankPrediction& rank : prediction.ranks) {
-    if (rank.rank % ranks_per_node == 0) on_node = 0;
-    on_node += rank.host_bytes + (cuda ? 0 : rank.peak_tensor_bytes);
-    largest = std::max(largest, on_node);
-  }
-  return largest;
 }
 
 }  // namespace zt

@@ -9,7 +9,7 @@
 #include "graph/profile.hpp"
 #include "plan/plan.hpp"
 #include "plan/predict.hpp"
-#include "report/dry_run/fit.hpp"
+#include "plan/time/simulator.hpp"
 
 namespace zt {
 
@@ -31,8 +31,10 @@ struct DryRunFacts {
   std::string weights_from = "a random start";
   std::int64_t first_step = 1;  ///< That the job would take.
   double first_lr = 0, last_lr = 0;
-  std::optional<std::int64_t> device_bytes;  ///< What --device-memory gave.
-  std::optional<Fit> fit;                    ///< If the job exceeds that, and some change would do.
+  std::optional<std::int64_t> device_bytes;                  ///< What --device-memory or --hardware gave.
+  std::optional<std::vector<std::string>> changes_that_fit;  ///< If the job exceeds that, and some would do.
+  std::optional<Hardware> hardware;
+  StepTime time;  ///< On that.
 };
 
 /// For people: at most 80 columns wide.
@@ -40,20 +42,5 @@ std::string dry_run_text(const DryRunFacts& facts);
 
 /// For programs: one JSON object.
 std::string dry_run_json(const DryRunFacts& facts);
-
-/// The most that any rank needs of its device, overhead included.
-std::int64_t largest_device_need(const Prediction& prediction);
-
-/// The largest collectives_per_step of any rank.
-std::int64_t most_collectives(const Prediction& prediction);
-
-/// The largest bytes_sent_per_step of any rank.
-std::int64_t most_bytes_sent(const Prediction& prediction);
-
-/// The largest bytes_between_nodes_per_step of any rank.
-std::int64_t most_bytes_between_nodes(const Prediction& prediction);
-
-/// The host memory that the fullest machine needs during a save, with `ranks_per_node` ranks on each.
-std::int64_t largest_host_need(const Prediction& prediction, int ranks_per_node, bool cuda);
 
 }  // namespace zt

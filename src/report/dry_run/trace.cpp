@@ -8,6 +8,7 @@
 #include <map>
 #include <tuple>
 
+#include "plan/time/simulator.hpp"
 #include "support/error.hpp"
 #include "support/files.hpp"
 #include "support/json.hpp"
@@ -88,6 +89,25 @@ void write_trace(const fs::path& file, std::span<const TraceEvent> events) {
   std::error_code ignored;  // Opening the file says what is wrong.
   fs::create_directories(fs::absolute(file).parent_path(), ignored);
   File(file, File::Mode::create).write(text + "]}\n");
+}
+
+std::vector<TraceEvent> trace_of_plan(const Plan& plan, const Config& config, const ModelProfile& model,
+                                      const Hardware& hardware) {
+  constexpr int most_ranks_shown = 16;
+  const int replicas = plan.mesh.world_size() <= most_ranks_shown ? plan.mesh.stage_ranks() : 1;
+  std::vector<TraceEvent> events;
+  simulate(plan, config, model, hardware, [&](const Stretch& stretch) {
+    const std::string name = describe(*stretch.instruction, plan.stages[stretch.stage], model);
+    const bool waits = stretch.kind == Stretch::Kind::wait;
+    // As in a measured trace, the category is the first word of the name.
+    for (int replica = 0; replica < replicas; ++replica) {
+      events.push_back({waits ? "wait for " + name : name, waits ? "wait" : name.substr(0, name.find(' ')),
+                        plan.mesh.first_rank_of(stretch.stage) + replica,
+                        stretch.kind == Stretch::Kind::transfer ? "transfers" : "compute", 1e6 * stretch.start_seconds,
+                        1e6 * stretch.seconds});
+    }
+  });
+  return events;
 }
 
 }  // namespace zt

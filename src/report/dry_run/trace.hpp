@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "config/hardware.hpp"
 #include "plan/plan.hpp"
 
 namespace zt {
@@ -26,7 +27,8 @@ void check_trace_file(const std::filesystem::path& file, const std::filesystem::
 
 void write_trace(const std::filesystem::path& file, std::span<const TraceEvent> events);
 
-/// One planned step, at nominal speeds of compute and of the wire. A large job shows one replica of each stage.
-std::vector<TraceEvent> trace_of_plan(const Plan& plan, const ModelProfile& model, bool cuda);
+/// One step, as the simulator times it. A large job shows one replica of each stage.
+std::vector<TraceEvent> trace_of_plan(const Plan& plan, const Config& config, const ModelProfile& model,
+                                      const Hardware& hardware);
 
 }  // namespace zt

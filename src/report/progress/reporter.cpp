@@ -192,6 +192,10 @@ void Reporter::finish(Ending ending, std::optional<std::int64_t> kept_best) {
     item("loss", fmt::format("{:.4f} -> {:.4f}{}", history.losses.front(), history.losses.back(),
                              out.live ? "  " + sparkline(history.losses, 40) : ""));
   }
+  if (!out.options.hardware.empty() && out.tokens > 0) {
+    item("step", fmt::format("{}; the prediction for {} was {}", format_step_time(out.typical_step_seconds),
+                             out.options.hardware, format_step_time(out.options.predicted_step_seconds)));
+  }
   if (!history.validations.empty()) item("validation", summary_of(history.validations));
   if (kept_best) item("best", fmt::format("{}, of step {}", (folder / "best").string(), *kept_best));
   if (ending == Ending::finished) {

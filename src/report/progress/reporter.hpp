@@ -35,6 +35,8 @@ struct ReporterOptions {
   std::filesystem::path output_dir;
   std::int64_t resumed_step = 0;  ///< What was logged for later steps is dropped.
   std::int64_t last_step = 0;
+  std::string hardware;  ///< If it is known: its name, and what the simulator says of a step on it.
+  double predicted_step_seconds = 0;
 };
 
 enum class Ending : std::uint8_t { finished, stopped };

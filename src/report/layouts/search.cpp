@@ -1,0 +1,365 @@
+// Best first: candidates wait in the order of their sketches, and each in turn is planned and simulated, until none
+// that is left could make the list. The effort is counted in instructions, so the answer is the same on any machine.
+
+#include "report/layouts/search.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <queue>
+#include <set>
+
+#include "config/load.hpp"
+#include "config/schema.hpp"
+#include "plan/partition.hpp"
+#include "report/layouts/sketch.hpp"
+
+namespace zt {
+namespace layouts {
+namespace {
+
+/// Instructions that the search may plan, in all and for one family. Until something fits, it may take more.
+constexpr double effort = 1e7;
+constexpr double effort_for_family = effort / 16;
+constexpr double patience = 2;
+/// What a plan costs however short it is, in the same unit.
+constexpr double effort_of_any_plan = 2e4;
+
+/// From the cheapest to the leanest.
+constexpr auto offloadings = std::to_array<Offloading>({{},
+                                                        {.activations = Tier::host},
+                                                        {.optimizer = Tier::host},
+                                                        {.optimizer = Tier::host, .activations = Tier::host},
+                                                        {Tier::host, Tier::host},
+                                                        {Tier::host, Tier::host, Tier::host},
+                                                        {.optimizer = Tier::disk},
+                                                        {Tier::disk, Tier::host, Tier::host}});
+
+template <class Number>
+std::vector<Number> divisors_of(Number number) {
+  std::set<Number> found;
+  for (Number low = 1; low * low <= number; ++low) {
+    if (number % low == 0) found.insert({low, number / low});
+  }
+  return {found.begin(), found.end()};
+}
+
+/// What is offloaded is cut as by a higher stage.
+int stage_in_effect(const Candidate& candidate) {
+  if (candidate.zero_stage == 0) return 0;
+  if (candidate.offloading.optimizer == Tier::device) return candidate.zero_stage;
+  return candidate.offloading.weights == Tier::device ? std::max(candidate.zero_stage, 2) : 3;
+}
+
+/// Layouts that are too much alike to list more than one of.
+using Family = std::array<std::int64_t, 5>;
+
+struct Entry {
+  double score = 0;
+  Candidate candidate;
+  bool stands_for_all = false;  ///< For all with its [parallel], which have not been sketched yet.
+
+  bool operator<(const Entry& other) const { return score > other.score; }
+};
+
+struct Found {
+  double score = 0;
+  FittingLayout layout;
+};
+
+class Search {
+ public:
+  explicit Search(const LayoutQuestion& question)
+      : question_(question),
+        config_(question.config),
+        own_(candidate_of(config_)),
+        speeds_(question.hardware, config_),
+        per_node_(config_.launch.nproc_per_node) {}
+
+  LayoutAnswer run() {
+    for (const RowRanks& parallel : row_splits()) unless_refused([&] { offer_all_with(parallel); });
+    if (question_.options.most_layouts > 1 && !config_.batch.is_open()) unless_refused([&] { plan(config_); });
+    while (!queue_.empty() && queue_.top().score < score_to_beat() && spent_ < allowance(effort, !found_.empty())) {
+      const Entry entry = queue_.top();
+      queue_.pop();
+      unless_refused([&] { entry.stands_for_all ? sketch_pipelines(entry.candidate) : try_out(entry); });
+    }
+    // Sketches are hopeful, so the effort can all go to layouts that nearly fit.
+    if (found_.empty() && leanest_) unless_refused([&] { try_out(*leanest_); });
+    LayoutAnswer answer{.least_device_bytes = least_bytes_};
+    for (const Found* found : ranking()) answer.layouts.push_back(found->layout);
+    return answer;
+  }
+
+ private:
+  static void unless_refused(const auto& work) {
+    try {
+      work();
+    } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): a layout that cannot be planned is left out
+    }
+  }
+  static double allowance(double usual, bool has_found) { return has_found ? usual : patience * usual; }
+
+  [[nodiscard]] double score_of(double seconds, const Candidate& candidate) const {
+    return seconds * (1 + (question_.options.cost_of_change * count_changes(own_, candidate)));
+  }
+
+  [[nodiscard]] Family family_of(const Candidate& of) const {
+    if (question_.world_size == 1) return {of.micro_size, static_cast<std::int64_t>(of.checkpointing)};
+    return {of.parallel.tensor, of.parallel.context, of.parallel.expert, of.stages, stage_in_effect(of)};
+  }
+
+  [[nodiscard]] std::vector<const Found*> ranking() const {
+    std::vector<const Found*> best;
+    best.reserve(found_.size());
+    for (const auto& [family, found] : found_) best.push_back(&found);
+    std::ranges::stable_sort(best, {}, &Found::score);
+    best.resize(std::min(best.size(), question_.options.most_layouts));
+    return best;
+  }
+
+  [[nodiscard]] double score_to_beat() const {
+    return found_.size() < question_.options.most_layouts ? HUGE_VAL : ranking().back()->score;
+  }
+
+  // The candidates.
+
+  /// A tensor group stays within a node, unless the config says otherwise.
+  [[nodiscard]] std::vector<RowRanks> row_splits() const {
+    std::vector<RowRanks> splits{{}};
+    if (config_.compile == CompileMode::off) return splits;
+    const int world = question_.world_size;
+    for (const int tensor : divisors_of(world)) {
+      if (per_node_ % tensor != 0 && tensor != own_.parallel.tensor) continue;
+      for (const int context : divisors_of(world / tensor)) {
+        for (const int expert : divisors_of(question_.has_experts ? world / tensor : 1)) {
+          const RowRanks ranks{context, tensor, expert};
+          if (ranks.size() * expert > 1 && config_.data.sequence_length % ranks.size() == 0 &&
+              std::ranges::all_of(question_.divisibilities,
+                                  [&](const Divisibility& need) { return need.allows(ranks); }))
+            splits.push_back(ranks);
+        }
+      }
+    }
+    return splits;
+  }
+
+  /// No layout with these ranks is quicker than their share of the plainest step.
+  void offer_all_with(const RowRanks& parallel) {
+    const Candidate plainest{.parallel = parallel, .micro_size = 2};
+    const Outline& two = compiled_outline(plainest);
+    const double rows = static_cast<double>(config_.batch.global_size) * parallel.size() / question_.world_size;
+    double seconds = two.embedding.seconds + (two.blocks * two.block.seconds) + two.head.seconds;
+    if (rows > 2) {
+      const Outline& one = compiled_outline({.parallel = parallel});
+      seconds = 2 * (seconds - one.embedding.seconds - (one.blocks * one.block.seconds) - one.head.seconds);
+    }
+    queue_.push({seconds * rows / 2, plainest, true});
+  }
+
+  void sketch_pipelines(Candidate candidate) {
+    const int blocks = compiled_outline(candidate).blocks;
+    const int ranks = question_.world_size / candidate.parallel.size();
+    for (const int stages : divisors_of(ranks)) {
+      if (stages > std::min(blocks, most_pipeline_stages) || config_.batch.global_size % (ranks / stages) != 0)
+        continue;
+      candidate.stages = stages;
+      std::set<std::pair<Schedule, int>> schedules{{Schedule::one_f_one_b, 1}};
+      if (stages > 1) {
+        schedules.insert({{own_.schedule, own_.chunks},
+                          {Schedule::interleaved, 2},
+                          {Schedule::interleaved, 4},
+                          {Schedule::interleaved, 8}});
+        if (config_.compile != CompileMode::off) schedules.emplace(Schedule::zero_bubble, 1);
+      }
+      for (const auto& [schedule, chunks] : schedules) {
+        candidate.schedule = schedule;
+        candidate.chunks = chunks;
+        if (stages * chunks <= blocks && (chunks > 1) == (schedule == Schedule::interleaved))
+          sketch_shardings(candidate, ranks / stages);
+      }
+    }
+  }
+
+  void sketch_shardings(Candidate candidate, int data_ranks) {
+    for (const int shards : divisors_of(data_ranks)) {
+      const int owners = shards * candidate.parallel.context;
+      const bool fills_nodes = owners > 1 && shards * candidate.parallel.size() % per_node_ == 0;
+      if (owners % candidate.parallel.expert != 0 || (shards < data_ranks && !fills_nodes && shards != own_.shard_size))
+        continue;
+      candidate.shard_size = shards < data_ranks || shards == own_.shard_size ? shards : 0;
+      const StateTeams teams = teams_in(mesh_of(candidate, question_.world_size), per_node_);
+      const bool wants_larger = question_.hardware.cuda && teams.owners.front().on_node < owners &&
+                                bucket_size_for(owners) >= 2 * own_.bucket_size;
+      candidate.bucket_size = wants_larger ? bucket_size_for(owners) : own_.bucket_size;
+      for (const int zero_stage : {0, 1, 2, 3}) {
+        candidate.zero_stage = zero_stage;
+        if (zero_stage == 0 ? shards == data_ranks && (owners > 1 || own_.zero_stage == 0)
+                            : owners > 1 || zero_stage == own_.zero_stage)
+          sketch_batches(candidate, teams, config_.batch.global_size / data_ranks);
+      }
+    }
+  }
+
+  void sketch_batches(Candidate candidate, const StateTeams& teams, std::int64_t rows) {
+    for (const std::int64_t micro_size : divisors_of(rows)) {
+      candidate.micro_size = micro_size;
+      candidate.micro_batches = rows / micro_size;
+      if (candidate.micro_batches > most_micro_batches ||
+          micro_size * config_.data.sequence_length > schema::most_micro_batch_tokens)
+        continue;
+      for (const auto mode : {CheckpointingMode::none, CheckpointingMode::selective, CheckpointingMode::full}) {
+        candidate.checkpointing = mode;
+        if (mode != CheckpointingMode::selective || config_.compile != CompileMode::off)
+          sketch_offloadings(candidate, teams);
+      }
+    }
+  }
+
+  void sketch_offloadings(Candidate candidate, const StateTeams& teams) {
+    const Outline outline = outline_at_size(candidate);
+    bool is_roomy = false;
+    for (const Offloading& offloading : offloadings) {
+      candidate.offloading = offloading;
+      if (offloading != own_.offloading && (is_roomy || (offloading != Offloading{} && !question_.options.may_offload)))
+        continue;
+      if (candidate.zero_stage != stage_in_effect(candidate) && candidate.zero_stage != own_.zero_stage) continue;
+      const Sketch sketch(question_, speeds_, outline, teams, candidate);
+      const auto bytes = static_cast<std::int64_t>(sketch.device_bytes());
+      least_bytes_ = std::min(least_bytes_.value_or(bytes), bytes);
+      const std::optional<std::vector<int>> blocks = sketch.deal();
+      if (!blocks) continue;
+      const Entry entry{score_of(sketch.seconds(*blocks), candidate), candidate};
+      queue_.push(entry);
+      if (!leanest_ || bytes < leanest_bytes_) std::tie(leanest_, leanest_bytes_) = std::pair(entry, bytes);
+      is_roomy = is_roomy || 2 * bytes < question_.limits.device_bytes.value_or(0);
+    }
+  }
+
+  // Their outlines.
+
+  const Outline& compiled_outline(const Candidate& of) {
+    const bool splits = of.schedule == Schedule::zero_bubble;
+    const auto key = std::tuple(of.parallel.tensor, of.parallel.context, of.parallel.expert, of.checkpointing, splits,
+                                of.micro_size);
+    if (!outlines_.contains(key)) {
+      const Candidate plain{.parallel = of.parallel,
+                            .stages = splits ? 2 : 1,
+                            .schedule = of.schedule,
+                            .micro_size = of.micro_size,
+                            .checkpointing = of.checkpointing};
+      const Mesh mesh = mesh_of({.parallel = of.parallel}, question_.world_size);
+      const ModelProfile model = question_.profile_of(with_candidate(config_, plain));
+      outlines_.emplace(key, outline_of(model, speeds_, mesh, per_node_));
+    }
+    return outlines_.at(key);
+  }
+
+  Outline outline_at_size(Candidate candidate) {
+    const std::int64_t rows = std::exchange(candidate.micro_size, 1);
+    const Outline& one = compiled_outline(candidate);
+    candidate.micro_size = 2;
+    return rows == 1 ? one : outline_for(rows, one, compiled_outline(candidate));
+  }
+
+  // Their plans.
+
+  /// Gives the config a partition with a name if one is as good as `blocks`, and returns the blocks that it has.
+  std::vector<int> choose_partition(Config& config, const ModelProfile& model, const Sketch& sketch,
+                                    const std::vector<int>& blocks) const {
+    PipelineConfig& pipeline = config.pipeline;
+    if (pipeline.stages == 1) return blocks;
+    const double good_enough = sketch.seconds(blocks) * (1.005 + question_.options.cost_of_change);
+    for (const Partition named : {pipeline.partition, Partition::balanced, Partition::uniform}) {
+      pipeline.partition = named;
+      std::vector<int> counts(blocks.size());
+      std::size_t index = 0;
+      for (const planner::Chunk& chunk : planner::partition_units(config, model))
+        counts[index++ % counts.size()] += static_cast<int>(chunk.size());
+      --counts.front();
+      --counts.back();
+      if (sketch.has_room_for(counts) && sketch.seconds(counts) <= good_enough) return counts;
+    }
+    pipeline.partition = Partition::listed;
+    return pipeline.blocks_per_stage = blocks;
+  }
+
+  /// If only some stages are too full, their blocks are dealt again.
+  void try_out(const Entry& entry) {
+    constexpr int most_deals = 3;
+    const Candidate& candidate = entry.candidate;
+    const Family family = family_of(candidate);
+    const bool has_found = found_.contains(family);
+    if (has_found && found_.at(family).score <= entry.score) return;
+    const Outline outline = outline_at_size(candidate);
+    const double cost = outline.instructions * static_cast<double>(candidate.micro_batches);
+    if (!found_.empty() && (spent_on_[family] > allowance(effort_for_family, has_found) || spent_ + cost > effort))
+      return;
+    Sketch sketch(question_, speeds_, outline, teams_in(mesh_of(candidate, question_.world_size), per_node_),
+                  candidate);
+    const ModelProfile model = question_.profile_of(with_candidate(config_, candidate));
+    std::optional<std::vector<int>> dealt = sketch.deal();
+    for (int deal = 0; dealt && deal < most_deals; ++deal) {
+      Config config = with_candidate(config_, candidate);
+      const std::vector<int> blocks = choose_partition(config, model, sketch, *dealt);
+      const std::optional<Prediction> too_full = plan(config, model);
+      if (!too_full) return;
+      std::vector<std::int64_t> needs(blocks.size());
+      for (const RankPrediction& rank : too_full->ranks)
+        needs[rank.stage] = std::max(needs[rank.stage], rank.device_bytes());
+      for (int stage = 0; stage < candidate.stages; ++stage)
+        sketch.correct(stage, blocks[stage], static_cast<double>(needs[stage]));
+      dealt = sketch.has_room_for(blocks) ? std::nullopt : sketch.deal();
+    }
+  }
+
+  void plan(const Config& config) { plan(config, question_.profile_of(config)); }
+
+  /// Keeps a layout that fits, and returns the prediction of one that does not.
+  std::optional<Prediction> plan(const Config& config, const ModelProfile& model) {
+    const Candidate candidate = candidate_of(config);
+    const Family family = family_of(candidate);
+    const Plan made = make_plan(config, model, question_.world_size);
+    double cost = effort_of_any_plan;
+    for (const StagePlan& stage : made.stages) {
+      cost += static_cast<double>(stage.train.instructions.size() +
+                                  (stage.layout.buckets.size() * made.mesh.stage_ranks() / 4));
+    }
+    spent_ += cost;
+    spent_on_[family] += cost;
+    Prediction prediction = predict(made, config, model, question_.hardware.cuda);
+    if (!question_.limits.allow(prediction, per_node_, question_.hardware.cuda)) return prediction;
+    const StepTime time = simulate(made, config, model, question_.hardware);
+    const double score = score_of(time.seconds, candidate);
+    if (!found_.contains(family) || score < found_.at(family).score)
+      found_[family] = {score, {config, sets_between(config_, config), std::move(prediction), time}};
+    return std::nullopt;
+  }
+
+  const LayoutQuestion& question_;
+  const Config& config_;
+  Candidate own_;
+  Speeds speeds_;
+  int per_node_;
+  std::map<std::tuple<int, int, int, CheckpointingMode, bool, std::int64_t>, Outline> outlines_;
+  std::priority_queue<Entry> queue_;
+  std::optional<Entry> leanest_;
+  std::int64_t leanest_bytes_ = 0;
+  std::optional<std::int64_t> least_bytes_;
+  std::map<Family, Found> found_;
+  std::map<Family, double> spent_on_;
+  double spent_ = 0;
+};
+
+}  // namespace
+}  // namespace layouts
+
+LayoutAnswer find_layouts(const LayoutQuestion& question) { return layouts::Search(question).run(); }
+
+std::int64_t bucket_size_for(std::int64_t owners) {
+  constexpr std::int64_t slice_elements = 4'000'000;
+  constexpr std::int64_t largest_bucket = 500'000'000;
+  return std::min(owners * slice_elements, largest_bucket);
+}
+
+}  // namespace zt
