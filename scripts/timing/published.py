@@ -8,7 +8,6 @@ import argparse
 import csv
 import os
 import re
-import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,14 +15,14 @@ from pathlib import Path
 import numpy as np
 from jobs import ROOT, Job, Settings, decoder, gpt2
 
-SHARES = ("products", "fp8_products", "attention", "experts", "kernels", "links")
+SHARES = ("products", "fp8_products", "attention", "experts", "kernels", "links", "overlap")
 # Products: the best of any shape, from Stas Bekman's Machine Learning Engineering Open Book, but for the RTX 4090.
-# The others are round figures.
+# Attention on Ampere and Hopper: FlashAttention-2's, from its paper. The others are round figures.
 STARTS = {
-    "a100-80gb": (0.87, 0.0, 0.6, 0.5, 0.7, 0.8),
-    "h100": (0.80, 0.71, 0.55, 0.4, 0.7, 0.8),
-    "b200": (0.78, 0.76, 0.45, 0.3, 0.7, 0.8),
-    "rtx4090": (0.95, 0.9, 0.8, 0.6, 0.7, 0.8),
+    "a100-80gb": (0.87, 0.0, 0.6, 0.5, 0.7, 0.8, 0.75),
+    "h100": (0.80, 0.71, 0.34, 0.4, 0.7, 0.8, 0.75),
+    "b200": (0.78, 0.76, 0.45, 0.3, 0.7, 0.8, 0.75),
+    "rtx4090": (1.0, 1.0, 0.8, 0.6, 0.7, 0.8, 0.75),
 }
 # The start of a row's GPU, its hardware file, and the one that has its efficiencies.
 GPUS = [
@@ -59,7 +58,7 @@ MODELS = {
 
 
 def settings_of(row: dict[str, str]) -> Settings:
-    """The row's job, always compiled. What it does not state is left at our default."""
+    """The row's job. What it does not state is left at our default."""
     note, length = row["note"], int(row["sequence_length"])
     if shape := re.search(r"width (\d+), (\d+) layers, (\d+) heads, vocabulary (\d+)", note):
         width, layers, heads, vocabulary = map(int, shape.groups())
@@ -83,6 +82,8 @@ def settings_of(row: dict[str, str]) -> Settings:
         # Where a group of experts has the tensor ranks in it, ours has them beside it.
         "parallel.expert": max(1, int(row["expert"]) // int(row["tensor"])),
     }
+    if row["compiled"] == "false":
+        settings["compile.mode"] = "off"
     if chunks := re.search(r"(\d+) virtual stages", note):
         settings["pipeline.chunks"] = int(chunks[1])
     if "bf16 weights and Adam moments" in note:
@@ -93,6 +94,8 @@ def settings_of(row: dict[str, str]) -> Settings:
 
 
 def shares_of(kind: str, factors: np.ndarray) -> dict[str, float]:
+    if kind == "rtx4090":  # Its tensor cores are held to half their rate, so they keep that up under load.
+        factors = np.where(np.char.endswith(SHARES, "products"), 0, factors)
     scaled = zip(SHARES, np.array(STARTS[kind]) * np.exp(factors), strict=True)
     return {name: min(round(float(share), 3), 1.0) for name, share in scaled if share > 0}
 
@@ -100,7 +103,8 @@ def shares_of(kind: str, factors: np.ndarray) -> dict[str, float]:
 class Row:
     def __init__(self, fields: dict[str, str], binary: Path, folder: Path) -> None:
         self.fields = fields
-        self.source = fields["source"].split(":")[0]
+        self.source = fields["source"]
+        self.project = self.source.split(":")[0]
         self.gpus = int(fields["gpus"])
         self.hardware, self.kind = next((name, kind) for start, name, kind in GPUS if fields["gpu"].startswith(start))
         per_node = min(self.gpus, int(fields["gpus_per_node"] or 8))
@@ -151,21 +155,27 @@ def main() -> None:
         step = -0.1
         errors = errors_at(np.zeros(len(SHARES)))
         slopes = np.stack([(errors_at(step * unit) - errors) / step for unit in np.eye(len(SHARES))], axis=1)
-        sources = np.array([row.source for row in rows])
-        without = {source: fit(errors[sources != source], slopes[sources != source]) for source in set(sources)}
-        unseen = np.expm1(list(pool.map(lambda row: row.log_ratio(without[row.source]), rows)))
-        factors = fit(errors, slopes)
-        seen = np.expm1(errors_at(factors))
 
-    print(f"{'source':<28}{'model':<17}{'GPUs':<16}{'length':>7}{'tokens/s':>9}{'left out':>9}{'fitted':>8}")
-    for row, left_out, fitted in zip(rows, unseen, seen, strict=True):
-        what = f"{row.source:<28}{row.fields['model']:<17}{f'{row.gpus} {row.hardware}':<16}"
-        print(
-            f"{what}{row.fields['sequence_length']:>7}{row.fields['tokens_per_s_per_gpu']:>9}{left_out:>+9.0%}{fitted:>+8.0%}"
-        )
+        def errors_left_out(groups: list[str]) -> np.ndarray:
+            others = {group: np.array(groups) != group for group in groups}
+            fits = [fit(errors[others[group]], slopes[others[group]]) for group in groups]
+            return np.expm1(list(pool.map(Row.log_ratio, rows, fits)))
+
+        factors = fit(errors, slopes)
+        columns = {
+            "source left out": errors_left_out([row.source for row in rows]),
+            "project left out": errors_left_out([row.project for row in rows]),
+            "all fitted": np.expm1(errors_at(factors)),
+        }
+
+    print(f"{'':<68}", *columns, sep="  ")
+    for i, row in enumerate(rows):
+        what = f"{row.project:<28}{row.fields['model']:<17}{f'{row.gpus} {row.hardware}':<16}"
+        figures = [f"{column[i]:>+{len(name)}.0%}" for name, column in columns.items()]
+        print(f"{what}{row.fields['sequence_length']:>7}", *figures, sep="  ")
+    medians = [f"{np.median(abs(column)):>{len(name)}.1%}" for name, column in columns.items()]
+    print(f"{'median error':<68}", *medians, sep="  ")
     print("factors:", ", ".join(f"{name} {factor:.2f}" for name, factor in zip(SHARES, np.exp(factors), strict=True)))
-    print(f"median error with each source left out: {statistics.median(abs(unseen)):.1%}")
-    print(f"median error of the fit to all rows: {statistics.median(abs(seen)):.1%}")
     if arguments.write:
         write_shares(factors)
 

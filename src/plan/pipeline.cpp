@@ -97,13 +97,15 @@ std::vector<Delivery> find_deliveries(const Inputs& inputs, std::span<ProgramDra
 }
 
 /// The gap in which to receive what is sent at `time`. With overlap, that is before the compute that runs then,
-/// so that the data arrives behind it. Without, an early receive would stall that compute.
-std::size_t receive_gap(const ProgramDraft& draft, double time, bool overlap) {
+/// so that the data arrives behind it. Without, an early receive would stall that compute. So it does where the
+/// compute has transfers of its own, which queue behind it; the nearer gap then keeps either end waiting the least.
+std::size_t receive_gap(const Inputs& inputs, const ProgramDraft& draft, double time) {
   const auto next = std::ranges::lower_bound(draft.computes, time, {}, &TimedCompute::start);
   const auto gap = static_cast<std::size_t>(next - draft.computes.begin());
-  if (!overlap || gap == 0) return gap;
+  if (!inputs.config.zero.overlap_comm || gap == 0) return gap;
   const TimedCompute& running = draft.computes[gap - 1];
-  const bool about_to_end = running.end - time <= 0.01 * (running.end - running.start);
+  const bool has_transfers = !inputs.profile(running.compute.unit, running.compute.phase).redistributions.empty();
+  const bool about_to_end = running.end - time <= (has_transfers ? 0.5 : 0.01) * (running.end - running.start);
   return about_to_end ? gap : gap - 1;
 }
 
@@ -131,7 +133,7 @@ std::vector<Postings> post_deliveries(const Inputs& inputs, std::span<ProgramDra
     const auto& [time, from, to] = deliveries[index];
     Postings& sender = postings[from.stage];
     Postings& receiver = postings[to.stage];
-    const std::size_t gap = receive_gap(drafts[to.stage], time, inputs.config.zero.overlap_comm);
+    const std::size_t gap = receive_gap(inputs, drafts[to.stage], time);
     expect(gap <= to.gap, "a message is received before it is read");
     expect((sender.empty() || sender.back().gap <= from.gap) && (receiver.empty() || receiver.back().gap <= gap),
            "a stage issues its messages in the order of all messages");
