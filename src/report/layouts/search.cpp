@@ -1,5 +1,5 @@
 // Best first: candidates wait in the order of their sketches, and each in turn is planned and simulated, until none
-// that is left could make the list. The effort is counted in instructions, so the answer is the same on any machine.
+// that is left could make the list. The effort is counted and not timed, so the answer is the same on any machine.
 
 #include "report/layouts/search.hpp"
 
@@ -18,12 +18,23 @@ namespace zt {
 namespace layouts {
 namespace {
 
-/// Instructions that the search may plan, in all and for one family. Until something fits, it may take more.
-constexpr double effort = 1e7;
+/// What the search may spend, in all and on one family, where an instruction to plan counts 1. That is about a
+/// microsecond. Until something fits, it may take more.
+constexpr double effort = 8e6;
 constexpr double effort_for_family = effort / 16;
 constexpr double patience = 2;
-/// What a plan costs however short it is, in the same unit.
-constexpr double effort_of_any_plan = 2e4;
+
+double effort_of(const ModelProfile& model) { return 200 * static_cast<double>(model.units.size()); }
+
+/// With the packing of the arena, and the prediction for each rank.
+double effort_of(const Plan& plan, const ModelProfile& model) {
+  double sum = effort_of(model);
+  for (const StagePlan& stage : plan.stages) {
+    sum += static_cast<double>(stage.train.instructions.size() + (10 * std::min<std::size_t>(stage.buffers.size(), 3000)) +
+                               (stage.layout.buckets.size() * plan.mesh.stage_ranks() / 4));
+  }
+  return sum;
+}
 
 /// From the cheapest to the leanest.
 constexpr auto offloadings = std::to_array<Offloading>({{},
@@ -78,7 +89,7 @@ class Search {
 
   LayoutAnswer run() {
     for (const RowRanks& parallel : row_splits()) unless_refused([&] { offer_all_with(parallel); });
-    if (question_.options.most_layouts > 1 && !config_.batch.is_open()) unless_refused([&] { plan(config_); });
+    if (!config_.batch.is_open()) unless_refused([&] { plan(config_); });
     while (!queue_.empty() && queue_.top().score < score_to_beat() && spent_ < allowance(effort, !found_.empty())) {
       const Entry entry = queue_.top();
       queue_.pop();
@@ -100,8 +111,8 @@ class Search {
   }
   static double allowance(double usual, bool has_found) { return has_found ? usual : patience * usual; }
 
-  [[nodiscard]] double score_of(double seconds, const Candidate& candidate) const {
-    return seconds * (1 + (question_.options.cost_of_change * count_changes(own_, candidate)));
+  [[nodiscard]] double score_of(double seconds, const Candidate& candidate, double more_changes = 0) const {
+    return seconds * (1 + (question_.options.cost_of_change * (count_changes(own_, candidate) + more_changes)));
   }
 
   [[nodiscard]] Family family_of(const Candidate& of) const {
@@ -250,6 +261,7 @@ class Search {
                             .checkpointing = of.checkpointing};
       const Mesh mesh = mesh_of({.parallel = of.parallel}, question_.world_size);
       const ModelProfile model = question_.profile_of(with_candidate(config_, plain));
+      spent_ += effort_of(model) / 2;
       outlines_.emplace(key, outline_of(model, speeds_, mesh, per_node_));
     }
     return outlines_.at(key);
@@ -320,17 +332,17 @@ class Search {
     const Candidate candidate = candidate_of(config);
     const Family family = family_of(candidate);
     const Plan made = make_plan(config, model, question_.world_size);
-    double cost = effort_of_any_plan;
-    for (const StagePlan& stage : made.stages) {
-      cost += static_cast<double>(stage.train.instructions.size() +
-                                  (stage.layout.buckets.size() * made.mesh.stage_ranks() / 4));
-    }
+    const double cost = effort_of(made, model);
     spent_ += cost;
     spent_on_[family] += cost;
     Prediction prediction = predict(made, config, model, question_.hardware.cuda);
+    const auto sent = static_cast<double>(most_bytes_sent(prediction));
+    if (&config == &config_) own_bytes_sent_ = sent;
     if (!question_.limits.allow(prediction, per_node_, question_.hardware.cuda)) return prediction;
     const StepTime time = simulate(made, config, model, question_.hardware);
-    const double score = score_of(time.seconds, candidate);
+    const int repartitions = config.pipeline.stages > 1 && config.pipeline.partition != config_.pipeline.partition ? 1 : 0;
+    const double doublings = own_bytes_sent_ > 0 ? std::max(0.0, std::log2(sent / own_bytes_sent_)) : 0;
+    const double score = score_of(time.seconds, candidate, repartitions + (doublings / 2));
     if (!found_.contains(family) || score < found_.at(family).score)
       found_[family] = {score, {config, sets_between(config_, config), std::move(prediction), time}};
     return std::nullopt;
@@ -349,6 +361,7 @@ class Search {
   std::map<Family, Found> found_;
   std::map<Family, double> spent_on_;
   double spent_ = 0;
+  double own_bytes_sent_ = 0;
 };
 
 }  // namespace

@@ -27,8 +27,9 @@ struct MemoryLimits {
 
 struct SearchOptions {
   std::size_t most_layouts = 1;
-  /// A layout counts as slower by this share for each setting that it changes, so that none changes for a trifle.
-  double cost_of_change = 0.02;
+  /// A layout counts as slower by this share for each setting that it changes, so that none changes for a trifle; and
+  /// by half of it for each doubling of the traffic, since the links are what is least known of a cluster.
+  double cost_of_change = 0.04;
   bool may_offload = true;
 };
 
