@@ -36,7 +36,7 @@ std::optional<double> unit_bytes(std::string_view unit) {
 
 std::string advice_within(const Job& job, const MemoryLimits& limits) {
   const LayoutQuestion question = question_for(job, job.plan.mesh.world_size(), limits);
-  return fit_advice(job, question, find_layouts(question));
+  return fit_advice(question, find_layouts(question));
 }
 
 [[noreturn]] void refuse_device(const Job& job, std::int64_t peak_bytes, std::int64_t device_bytes,
@@ -267,7 +267,7 @@ int dry_run(const Job& job, const DryRunOptions& options) {
     const LayoutQuestion question = question_for(job, job.plan.mesh.world_size(), limits);
     const LayoutAnswer answer = find_layouts(question);
     if (!answer.layouts.empty()) facts.changes_that_fit = answer.layouts.front().sets;
-    advice = fit_advice(job, question, answer);
+    advice = fit_advice(question, answer);
   } else {
     add_lower_stage_notice(job, facts);
     add_shard_size_notice(job, facts);

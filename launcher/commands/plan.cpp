@@ -35,7 +35,7 @@ int run_plan(Arguments arguments) {
         "{}: no layout shares out this model and a batch of {} among {}; change the ranks, or batch.global_size",
         config.file, counted(config.batch.global_size, "row"), counted(world_size, "rank"));
   }
-  throw InputError("{}: the job does not fit: {}", config.file, fit_advice(job, question, answer));
+  throw InputError("{}: the job does not fit: {}", config.file, fit_advice(question, answer));
 }
 
 }  // namespace

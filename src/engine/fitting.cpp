@@ -39,19 +39,13 @@ std::vector<Concession> concessions_for(const Config& config) {
   return all;
 }
 
-std::function<ModelProfile(const Config&)> profiler(const Model& model, const CompileOptions& like) {
-  return [&model, like](const Config& variant) {
-    return compile(model, compile_options(variant, like.gpu, like.examples_per_row)).profile;
-  };
-}
-
-std::optional<std::string> offer(const Job& job, LayoutQuestion question, Concession concession) {
+std::optional<std::string> offer(LayoutQuestion question, Concession concession) {
   Problems problems;
   const std::optional<StartingModel> start = describe_start(concession.config, Fetch::small_files, problems);
   if (!start) return std::nullopt;
   question.config = concession.config;
   question.options = {};
-  question.profile_of = profiler(start->model, job.compiled.options);
+  question.model = &start->model;
   const LayoutAnswer answer = find_layouts(question);
   if (answer.layouts.empty()) return std::nullopt;
   const FittingLayout& layout = answer.layouts.front();
@@ -89,18 +83,19 @@ LayoutQuestion question_for(const Job& job, int world_size, const MemoryLimits& 
           .hardware = hardware_for(job),
           .limits = limits,
           .options = options,
-          .divisibilities = divisibilities_of(job.model),
-          .has_experts = job.model.routed_layers > 0,
-          .profile_of = profiler(job.model, job.compiled.options)};
+          .model = &job.model,
+          .compile_options = [like = job.compiled.options](const Config& variant) {
+            return compile_options(variant, like.gpu, like.examples_per_row);
+          }};
 }
 
-std::string fit_advice(const Job& job, const LayoutQuestion& question, const LayoutAnswer& answer) {
+std::string fit_advice(const LayoutQuestion& question, const LayoutAnswer& answer) {
   if (!answer.layouts.empty()) {
     const FittingLayout& layout = answer.layouts.front();
     return fmt::format("the cheapest change that fits at the same global batch needs {}:\n  {}",
                        format_bytes(largest_device_need(layout.prediction)), set_flags(layout.sets));
   }
-  const Config& config = job.config;
+  const Config& config = question.config;
   std::string text = "no layout that trains the same model fits on these ranks";
   const std::int64_t least = answer.least_device_bytes.value_or(0);
   if (least > question.limits.device_bytes.value_or(least)) {
@@ -113,7 +108,7 @@ std::string fit_advice(const Job& job, const LayoutQuestion& question, const Lay
   text += fmt::format("; use {} or a smaller model", fmt::join(ways, ", "));
   std::string offers;
   for (const Concession& concession : concessions_for(config)) {
-    const std::optional<std::string> offered = offer(job, question, concession);
+    const std::optional<std::string> offered = offer(question, concession);
     if (offered) offers += '\n' + *offered;
     if (offered && concession.config.lora) break;
   }

@@ -25,6 +25,6 @@ LayoutQuestion question_for(const Job& job, int world_size, const MemoryLimits& 
 
 /// The way out of a job that does not fit, for the end of an error message. If no layout does, it searches again for
 /// each of the changes that train something else.
-std::string fit_advice(const Job& job, const LayoutQuestion& question, const LayoutAnswer& answer);
+std::string fit_advice(const LayoutQuestion& question, const LayoutAnswer& answer);
 
 }  // namespace zt

@@ -11,6 +11,8 @@
 
 #include "config/load.hpp"
 #include "config/schema.hpp"
+#include "graph/compile.hpp"
+#include "graph/spreading.hpp"
 #include "plan/partition.hpp"
 #include "report/layouts/sketch.hpp"
 
@@ -20,7 +22,7 @@ namespace {
 
 /// What the search may spend, in all and on one family, where an instruction to plan counts 1. That is about a
 /// microsecond. Until something fits, it may take more.
-constexpr double effort = 8e6;
+constexpr double effort = 1e7;
 constexpr double effort_for_family = effort / 16;
 constexpr double patience = 2;
 
@@ -30,8 +32,9 @@ double effort_of(const ModelProfile& model) { return 200 * static_cast<double>(m
 double effort_of(const Plan& plan, const ModelProfile& model) {
   double sum = effort_of(model);
   for (const StagePlan& stage : plan.stages) {
-    sum += static_cast<double>(stage.train.instructions.size() + (10 * std::min<std::size_t>(stage.buffers.size(), 3000)) +
-                               (stage.layout.buckets.size() * plan.mesh.stage_ranks() / 4));
+    sum +=
+        static_cast<double>(stage.train.instructions.size() + (10 * std::min<std::size_t>(stage.buffers.size(), 3000)) +
+                            (stage.layout.buckets.size() * plan.mesh.stage_ranks() / 4));
   }
   return sum;
 }
@@ -55,6 +58,17 @@ std::vector<Number> divisors_of(Number number) {
   return {found.begin(), found.end()};
 }
 
+/// With only its last blocks, which is quicker to compile; or whole, if any value skips a block.
+Model sample_of(Model model) {
+  constexpr std::ptrdiff_t kept = 12;  // Kinds of block take turns in periods that divide it.
+  const auto is_plain = [](const Unit& unit) { return unit.graph.ports.size() == 2; };
+  if (std::ssize(model.units) <= kept + 2 || !std::ranges::all_of(model.units, is_plain)) return model;
+  model.units.erase(model.units.begin() + 1, model.units.end() - kept - 1);
+  for (std::ptrdiff_t edge = 0; edge <= kept; ++edge)
+    model.units.at(edge).graph.ports[1].edge = model.units.at(edge + 1).graph.ports[0].edge = EdgeId(edge);
+  return model;
+}
+
 /// What is offloaded is cut as by a higher stage.
 int stage_in_effect(const Candidate& candidate) {
   if (candidate.zero_stage == 0) return 0;
@@ -65,9 +79,18 @@ int stage_in_effect(const Candidate& candidate) {
 /// Layouts that are too much alike to list more than one of.
 using Family = std::array<std::int64_t, 5>;
 
+/// Layouts of which the sketches are about equally far off.
+using Kind = std::tuple<Offloading, Schedule, std::array<bool, 5>>;
+
+Kind kind_of(const Candidate& of) {
+  const auto [context, tensor, expert] = of.parallel;
+  return {of.offloading, of.schedule, {of.stages > 1, context > 1, tensor > 1, expert > 1, stage_in_effect(of) > 1}};
+}
+
 struct Entry {
   double score = 0;
   Candidate candidate;
+  double bias = 1;              ///< That the score has been given.
   bool stands_for_all = false;  ///< For all with its [parallel], which have not been sketched yet.
 
   bool operator<(const Entry& other) const { return score > other.score; }
@@ -83,6 +106,7 @@ class Search {
   explicit Search(const LayoutQuestion& question)
       : question_(question),
         config_(question.config),
+        sample_(sample_of(*question.model)),
         own_(candidate_of(config_)),
         speeds_(question.hardware, config_),
         per_node_(config_.launch.nproc_per_node) {}
@@ -93,6 +117,10 @@ class Search {
     while (!queue_.empty() && queue_.top().score < score_to_beat() && spent_ < allowance(effort, !found_.empty())) {
       const Entry entry = queue_.top();
       queue_.pop();
+      if (const double bias = bias_of(entry.candidate); !entry.stands_for_all && bias > entry.bias) {
+        queue_.push({entry.score / entry.bias * bias, entry.candidate, bias});
+        continue;
+      }
       unless_refused([&] { entry.stands_for_all ? sketch_pipelines(entry.candidate) : try_out(entry); });
     }
     // Sketches are hopeful, so the effort can all go to layouts that nearly fit.
@@ -113,6 +141,14 @@ class Search {
 
   [[nodiscard]] double score_of(double seconds, const Candidate& candidate, double more_changes = 0) const {
     return seconds * (1 + (question_.options.cost_of_change * (count_changes(own_, candidate) + more_changes)));
+  }
+
+  /// The least that the simulator has yet added to a sketch of its kind, as a factor. Pipelines never mesh as
+  /// well as a sketch has it.
+  [[nodiscard]] double bias_of(const Candidate& candidate) const {
+    const auto found = biases_.find(kind_of(candidate));
+    if (found != biases_.end()) return found->second;
+    return candidate.stages > 1 ? 1.03 : 1;
   }
 
   [[nodiscard]] Family family_of(const Candidate& of) const {
@@ -140,14 +176,14 @@ class Search {
     std::vector<RowRanks> splits{{}};
     if (config_.compile == CompileMode::off) return splits;
     const int world = question_.world_size;
+    const std::vector<Divisibility> needs = divisibilities_of(*question_.model);
     for (const int tensor : divisors_of(world)) {
       if (per_node_ % tensor != 0 && tensor != own_.parallel.tensor) continue;
       for (const int context : divisors_of(world / tensor)) {
-        for (const int expert : divisors_of(question_.has_experts ? world / tensor : 1)) {
+        for (const int expert : divisors_of(sample_.routed_layers > 0 ? world / tensor : 1)) {
           const RowRanks ranks{context, tensor, expert};
           if (ranks.size() * expert > 1 && config_.data.sequence_length % ranks.size() == 0 &&
-              std::ranges::all_of(question_.divisibilities,
-                                  [&](const Divisibility& need) { return need.allows(ranks); }))
+              std::ranges::all_of(needs, [&](const Divisibility& need) { return need.allows(ranks); }))
             splits.push_back(ranks);
         }
       }
@@ -165,7 +201,7 @@ class Search {
       const Outline& one = compiled_outline({.parallel = parallel});
       seconds = 2 * (seconds - one.embedding.seconds - (one.blocks * one.block.seconds) - one.head.seconds);
     }
-    queue_.push({seconds * rows / 2, plainest, true});
+    queue_.push({seconds * rows / 2, plainest, 1, true});
   }
 
   void sketch_pipelines(Candidate candidate) {
@@ -227,6 +263,13 @@ class Search {
     }
   }
 
+  /// Of the stages that come to the same, the config's own, or else the highest.
+  [[nodiscard]] int stage_to_name(Candidate candidate) const {
+    const int in_effect = stage_in_effect(candidate);
+    candidate.zero_stage = own_.zero_stage;
+    return stage_in_effect(candidate) == in_effect ? own_.zero_stage : in_effect;
+  }
+
   void sketch_offloadings(Candidate candidate, const StateTeams& teams) {
     const Outline outline = outline_at_size(candidate);
     bool is_roomy = false;
@@ -234,13 +277,15 @@ class Search {
       candidate.offloading = offloading;
       if (offloading != own_.offloading && (is_roomy || (offloading != Offloading{} && !question_.options.may_offload)))
         continue;
-      if (candidate.zero_stage != stage_in_effect(candidate) && candidate.zero_stage != own_.zero_stage) continue;
+      if (candidate.zero_stage != stage_to_name(candidate)) continue;
       const Sketch sketch(question_, speeds_, outline, teams, candidate);
       const auto bytes = static_cast<std::int64_t>(sketch.device_bytes());
       least_bytes_ = std::min(least_bytes_.value_or(bytes), bytes);
       const std::optional<std::vector<int>> blocks = sketch.deal();
       if (!blocks) continue;
-      const Entry entry{score_of(sketch.seconds(*blocks), candidate), candidate};
+      // One that would take much of the effort has to promise more.
+      const double handicap = 1 + (0.3 * outline.instructions * static_cast<double>(candidate.micro_batches) / effort);
+      const Entry entry{handicap * score_of(sketch.seconds(*blocks), candidate), candidate};
       queue_.push(entry);
       if (!leanest_ || bytes < leanest_bytes_) std::tie(leanest_, leanest_bytes_) = std::pair(entry, bytes);
       is_roomy = is_roomy || 2 * bytes < question_.limits.device_bytes.value_or(0);
@@ -248,6 +293,10 @@ class Search {
   }
 
   // Their outlines.
+
+  [[nodiscard]] ModelProfile profile_of(const Model& model, const Config& config) const {
+    return compile(model, question_.compile_options(config)).profile;
+  }
 
   const Outline& compiled_outline(const Candidate& of) {
     const bool splits = of.schedule == Schedule::zero_bubble;
@@ -260,9 +309,10 @@ class Search {
                             .micro_size = of.micro_size,
                             .checkpointing = of.checkpointing};
       const Mesh mesh = mesh_of({.parallel = of.parallel}, question_.world_size);
-      const ModelProfile model = question_.profile_of(with_candidate(config_, plain));
+      const ModelProfile model = profile_of(sample_, with_candidate(config_, plain));
       spent_ += effort_of(model) / 2;
-      outlines_.emplace(key, outline_of(model, speeds_, mesh, per_node_));
+      outlines_.emplace(
+          key, outline_of(model, static_cast<int>(question_.model->units.size()) - 2, speeds_, mesh, per_node_));
     }
     return outlines_.at(key);
   }
@@ -309,26 +359,31 @@ class Search {
       return;
     Sketch sketch(question_, speeds_, outline, teams_in(mesh_of(candidate, question_.world_size), per_node_),
                   candidate);
-    const ModelProfile model = question_.profile_of(with_candidate(config_, candidate));
+    const ModelProfile model = profile_of(*question_.model, with_candidate(config_, candidate));
     std::optional<std::vector<int>> dealt = sketch.deal();
     for (int deal = 0; dealt && deal < most_deals; ++deal) {
       Config config = with_candidate(config_, candidate);
       const std::vector<int> blocks = choose_partition(config, model, sketch, *dealt);
-      const std::optional<Prediction> too_full = plan(config, model);
-      if (!too_full) return;
-      std::vector<std::int64_t> needs(blocks.size());
-      for (const RankPrediction& rank : too_full->ranks)
-        needs[rank.stage] = std::max(needs[rank.stage], rank.device_bytes());
+      const Trial trial = plan(config, model);
+      const double bias = trial.seconds / sketch.seconds(blocks);
+      double& least = biases_.try_emplace(kind_of(candidate), bias).first->second;
+      least = std::min(least, bias);
+      if (trial.stage_bytes.empty()) return;
       for (int stage = 0; stage < candidate.stages; ++stage)
-        sketch.correct(stage, blocks[stage], static_cast<double>(needs[stage]));
+        sketch.correct(stage, blocks[stage], static_cast<double>(trial.stage_bytes[stage]));
       dealt = sketch.has_room_for(blocks) ? std::nullopt : sketch.deal();
     }
   }
 
-  void plan(const Config& config) { plan(config, question_.profile_of(config)); }
+  void plan(const Config& config) { plan(config, profile_of(*question_.model, config)); }
 
-  /// Keeps a layout that fits, and returns the prediction of one that does not.
-  std::optional<Prediction> plan(const Config& config, const ModelProfile& model) {
+  struct Trial {
+    double seconds = 0;
+    std::vector<std::int64_t> stage_bytes;  ///< If it does not fit: what a device of each stage needs.
+  };
+
+  /// Keeps a layout that fits.
+  Trial plan(const Config& config, const ModelProfile& model) {
     const Candidate candidate = candidate_of(config);
     const Family family = family_of(candidate);
     const Plan made = make_plan(config, model, question_.world_size);
@@ -338,18 +393,25 @@ class Search {
     Prediction prediction = predict(made, config, model, question_.hardware.cuda);
     const auto sent = static_cast<double>(most_bytes_sent(prediction));
     if (&config == &config_) own_bytes_sent_ = sent;
-    if (!question_.limits.allow(prediction, per_node_, question_.hardware.cuda)) return prediction;
     const StepTime time = simulate(made, config, model, question_.hardware);
-    const int repartitions = config.pipeline.stages > 1 && config.pipeline.partition != config_.pipeline.partition ? 1 : 0;
+    if (!question_.limits.allow(prediction, per_node_, question_.hardware.cuda)) {
+      std::vector<std::int64_t> bytes(made.stages.size());
+      for (const RankPrediction& rank : prediction.ranks)
+        bytes[rank.stage] = std::max(bytes[rank.stage], rank.device_bytes());
+      return {time.seconds, bytes};
+    }
+    const int repartitions =
+        config.pipeline.stages > 1 && config.pipeline.partition != config_.pipeline.partition ? 1 : 0;
     const double doublings = own_bytes_sent_ > 0 ? std::max(0.0, std::log2(sent / own_bytes_sent_)) : 0;
     const double score = score_of(time.seconds, candidate, repartitions + (doublings / 2));
     if (!found_.contains(family) || score < found_.at(family).score)
       found_[family] = {score, {config, sets_between(config_, config), std::move(prediction), time}};
-    return std::nullopt;
+    return {time.seconds};
   }
 
   const LayoutQuestion& question_;
   const Config& config_;
+  Model sample_;
   Candidate own_;
   Speeds speeds_;
   int per_node_;
@@ -359,6 +421,7 @@ class Search {
   std::int64_t leanest_bytes_ = 0;
   std::optional<std::int64_t> least_bytes_;
   std::map<Family, Found> found_;
+  std::map<Kind, double> biases_;
   std::map<Family, double> spent_on_;
   double spent_ = 0;
   double own_bytes_sent_ = 0;

@@ -9,7 +9,8 @@
 #include <vector>
 
 #include "config/hardware.hpp"
-#include "graph/spreading.hpp"
+#include "graph/model.hpp"
+#include "graph/options.hpp"
 #include "plan/predict.hpp"
 #include "plan/time/simulator.hpp"
 
@@ -39,10 +40,8 @@ struct LayoutQuestion {
   Hardware hardware;
   MemoryLimits limits;
   SearchOptions options;
-  std::vector<Divisibility> divisibilities;
-  bool has_experts = false;
-  /// The model under a variant of the config. It throws an InputError for one that cannot be compiled.
-  std::function<ModelProfile(const Config&)> profile_of;
+  const Model* model = nullptr;
+  std::function<CompileOptions(const Config&)> compile_options;
 };
 
 struct FittingLayout {

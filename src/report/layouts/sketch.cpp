@@ -13,8 +13,8 @@ constexpr std::array training_phases{Phase::forward, Phase::backward, Phase::bac
 
 /// a + factor x b
 UnitOutline plus(UnitOutline a, double factor, const UnitOutline& b) {
-  for (const auto field :
-       {&UnitOutline::seconds, &UnitOutline::held_bytes, &UnitOutline::deferred_bytes, &UnitOutline::passing_bytes})
+  for (const auto field : {&UnitOutline::seconds, &UnitOutline::forward_seconds, &UnitOutline::held_bytes,
+                           &UnitOutline::deferred_bytes, &UnitOutline::passing_bytes})
     a.*field += factor * b.*field;
   for (const std::size_t kind : {0, 1}) {
     a.trainable.at(kind) += factor * b.trainable.at(kind);
@@ -49,6 +49,7 @@ UnitOutline activations_of(const UnitProfile& unit, const Speeds& speeds, const 
           speeds.redistribute(transfer.kind, shape_of(mesh, transfer.axes, 0, ranks_per_node),
                               static_cast<double>(std::max(transfer.from.bytes.size(), transfer.into.bytes.size())));
     }
+    if (phase == Phase::forward) outline.forward_seconds = outline.seconds;
   }
   return outline;
 }
@@ -57,7 +58,7 @@ UnitOutline activations_of(const UnitProfile& unit, const Speeds& speeds, const 
 struct UnitCosts {
   double device_bytes = 0;
   double host_bytes = 0;
-  double passing_bytes = 0;
+  double travelling_bytes = 0;  ///< On the device only around its own passes.
   double pace_seconds = 0;
   double once_seconds = 0;
 };
@@ -73,7 +74,7 @@ class Costing {
   }
 
   [[nodiscard]] UnitCosts of(const UnitOutline& unit) const {
-    UnitCosts costs{.passing_bytes = unit.passing_bytes};
+    UnitCosts costs;
     Traffic traffic;
     for (const std::size_t kind : {0, 1}) {
       const double trainable = unit.trainable.at(kind);
@@ -81,21 +82,32 @@ class Costing {
       add_memory(costs, trainable, all, teams_.owners.at(kind).ranks);
       add_time(costs, traffic, trainable, all, teams_.owners.at(kind));
     }
-    if (away_.activations != Tier::device) traffic.link_seconds += speeds_.move(unit.held_bytes);
+    const double activations = away_.activations != Tier::device ? speeds_.move(unit.held_bytes) : 0;
+    if (activations > 0) costs.travelling_bytes += unit.held_bytes;
     const double toll = speeds_.transfer_toll();
-    costs.pace_seconds +=
-        std::max({unit.seconds + (toll * traffic.wire_seconds) + (speeds_.move_toll() * traffic.link_seconds),
-                  traffic.wire_seconds, traffic.link_seconds});
+    // A unit's own transfers queue behind the others, which thus hide only what comes before its first. Where the
+    // linear layers are cut, that is a norm.
+    const auto [context, tensor, expert] = candidate_.parallel;
+    double held_up = context * expert > 1 ? 0.6 : 0;
+    if (tensor > 1) held_up = 0.95;
+    const auto beside = [&](double seconds, double wire, double link) {
+      return std::max({seconds + (toll * wire) + (speeds_.move_toll() * link), wire + (held_up * seconds), link});
+    };
+    costs.pace_seconds =
+        beside(unit.forward_seconds, traffic.gather_seconds, std::max(traffic.fetch_seconds, activations)) +
+        beside(unit.seconds - unit.forward_seconds, traffic.gather_seconds + traffic.reduce_seconds,
+               traffic.fetch_seconds + activations + traffic.deposit_seconds);
     // The last backward pass hides what it can.
-    costs.once_seconds += std::max(toll * traffic.last_seconds, traffic.last_seconds - (2 * unit.seconds / 3));
+    costs.once_seconds +=
+        std::max(toll * traffic.last_seconds, traffic.last_seconds - ((1 - held_up) * 2 * unit.seconds / 3));
     return costs;
   }
 
  private:
   struct Traffic {
-    double wire_seconds = 0;  ///< In each micro-batch.
-    double link_seconds = 0;  ///< Likewise.
-    double last_seconds = 0;  ///< In the last one.
+    double gather_seconds = 0, fetch_seconds = 0;    ///< Of weights for each pass: on the wire, and from the host.
+    double reduce_seconds = 0, deposit_seconds = 0;  ///< Likewise of each micro-batch's gradients.
+    double last_seconds = 0;                         ///< On the wire, in the last micro-batch alone.
   };
 
   static double width(DType dtype) { return static_cast<double>(size_of(dtype)); }
@@ -112,7 +124,7 @@ class Costing {
   void add_memory(UnitCosts& costs, double trainable, double all, int owners) const {
     const auto keep = [&](Tier tier, double bytes, bool by_unit, int passing_copies) {
       (tier == Tier::device ? costs.device_bytes : costs.host_bytes) += by_unit ? bytes / parts(owners) : bytes;
-      if (by_unit) costs.passing_bytes += passing_copies * bytes;
+      if (by_unit) costs.travelling_bytes += passing_copies * bytes;
     };
     keep(away_.weights, all * weight_width(), weights_by_unit(owners), 1);
     keep(away_.optimizer, trainable * gradient_width(), gradients_by_unit(owners), 1);
@@ -135,20 +147,20 @@ class Costing {
     if (!is_cut) traffic.last_seconds += in_buckets(&Speeds::all_reduce, owners, trainable, wire_width);
     traffic.last_seconds += in_buckets(&Speeds::all_reduce, teams_.copies, own, wire_width);
     if (is_cut) {
-      (gradients_by_unit(owners.ranks) ? traffic.wire_seconds : traffic.last_seconds) +=
+      (gradients_by_unit(owners.ranks) ? traffic.reduce_seconds : traffic.last_seconds) +=
           in_buckets(&Speeds::ring, owners, trainable, wire_width);
       if (weights_by_unit(owners.ranks)) {
-        traffic.wire_seconds += 2 * in_buckets(&Speeds::ring, owners, all, weight_width());
+        traffic.gather_seconds += in_buckets(&Speeds::ring, owners, all, weight_width());
       } else {
         costs.once_seconds += in_buckets(&Speeds::ring, owners, trainable, weight_width());
       }
     }
     if (away_.weights != Tier::device)
-      traffic.link_seconds += speeds_.move(2 * all / parts(owners.ranks) * weight_width());
+      traffic.fetch_seconds += speeds_.move(all / parts(owners.ranks) * weight_width());
     if (own == 0) return;
     if (away_.optimizer != Tier::device) {
       const double there_and_back = 2 - (1.0 / static_cast<double>(candidate_.micro_batches));
-      traffic.link_seconds = std::max(traffic.link_seconds, speeds_.move(there_and_back * own * gradient_width()));
+      traffic.deposit_seconds += speeds_.move(there_and_back * own * gradient_width());
     }
     costs.once_seconds += speeds_.update(own, {away_.optimizer, away_.weights, state_width_, 2 * gradient_width()});
   }
@@ -178,9 +190,9 @@ double activation_bytes(const UnitOutline& unit, const Candidate& candidate, int
 
 }  // namespace
 
-Outline outline_of(const ModelProfile& model, const Speeds& speeds, const Mesh& mesh, int ranks_per_node) {
-  Outline outline{.blocks = static_cast<int>(model.units.size()) - 2,
-                  .edge_bytes = static_cast<double>(model.edges.front().bytes)};
+Outline outline_of(const ModelProfile& model, int blocks, const Speeds& speeds, const Mesh& mesh, int ranks_per_node) {
+  Outline outline{.blocks = blocks, .edge_bytes = static_cast<double>(model.edges.front().bytes)};
+  const auto sampled = static_cast<double>(model.units.size() - 2);
   for (const UnitProfile& unit : model.units) {
     UnitOutline own = activations_of(unit, speeds, mesh, ranks_per_node);
     UnitOutline untied = own;
@@ -189,14 +201,14 @@ Outline outline_of(const ModelProfile& model, const Speeds& speeds, const Mesh& 
       if (std::ranges::count(model.units.front().parameters, id) == 0) add_parameter(untied, model.parameters[id]);
     }
     for (const Phase phase : training_phases)
-      outline.instructions += 3 * static_cast<double>(unit.phases[phase].spans.size());
+      outline.instructions += 3 * blocks / sampled * static_cast<double>(unit.phases[phase].spans.size());
     if (&unit == &model.units.front()) {
       outline.embedding = own;
     } else if (&unit == &model.units.back()) {
       outline.head = own;
       outline.untied_head = untied;
     } else {
-      outline.block = plus(outline.block, 1.0 / outline.blocks, own);
+      outline.block = plus(outline.block, 1 / sampled, own);
     }
   }
   return outline;
@@ -257,11 +269,14 @@ Sketch::Sketch(const LayoutQuestion& question, const Speeds& speeds, const Outli
       (moves_activations ? stage.host_bytes : stage.device_bytes).*term += activation_bytes(unit, candidate, index);
       stage.pace_seconds.*term += costs.pace_seconds;
       stage.once_seconds.*term += costs.once_seconds;
-      passing_bytes = std::max(passing_bytes, costs.passing_bytes + (moves_activations ? unit.held_bytes : 0));
+      passing_bytes = std::max(passing_bytes, unit.passing_bytes + costs.travelling_bytes);
     };
     add(&ByBlocks::each, outline.block, block);
     if (index == 0) add(&ByBlocks::fixed, outline.embedding, costing.of(outline.embedding));
     if (index == candidate.stages - 1) add(&ByBlocks::fixed, head, costing.of(head));
+    // A neighbour's are on their way meanwhile.
+    if (question.config.zero.overlap_comm && question.config.zero.prefetch_units > 0 && blocks_ > candidate.stages)
+      passing_bytes += block.travelling_bytes;
     stage.device_bytes = {stage.device_bytes.fixed + passing_bytes + overhead, std::max(stage.device_bytes.each, 1.0)};
     stage.pace_seconds.fixed += 2 * candidate.chunks * speeds.transfer_toll() * message_seconds_;
   }

@@ -15,9 +15,10 @@ namespace zt::layouts {
 
 /// A unit on one rank, for one micro-batch.
 struct UnitOutline {
-  double seconds = 0;         ///< With the transfers that are awaited within it.
-  double held_bytes = 0;      ///< From forward to backward.
-  double deferred_bytes = 0;  ///< From there to the weights' gradients.
+  double seconds = 0;          ///< With the transfers that are awaited within it.
+  double forward_seconds = 0;  ///< A part of that.
+  double held_bytes = 0;       ///< From forward to backward.
+  double deferred_bytes = 0;   ///< From there to the weights' gradients.
   double passing_bytes = 0;
   /// Elements of the dense parameters, and of those that the expert ranks share out.
   std::array<double, 2> trainable{}, frozen{};
@@ -32,7 +33,8 @@ struct Outline {
   double instructions = 0;  ///< That a micro-batch takes.
 };
 
-Outline outline_of(const ModelProfile& model, const Speeds& speeds, const Mesh& mesh, int ranks_per_node);
+/// `model` may have only some of the `blocks`.
+Outline outline_of(const ModelProfile& model, int blocks, const Speeds& speeds, const Mesh& mesh, int ranks_per_node);
 
 /// For so many rows, from the outlines of one and of two.
 Outline outline_for(std::int64_t rows, const Outline& one, const Outline& two);
