@@ -68,10 +68,11 @@ def check_choices(binary: Path, folder: Path, hardware: Path, steps: int, rounds
         job = Job(binary, folder, settings, ["--nproc-per-node=2"])
         layouts = json.loads(job.run("--json", f"--hardware={hardware}", command=("plan",)))["layouts"]
         flags = [[f"--set={one}" for one in layout["set"]] for layout in layouts]
-        times = [[step_seconds(job, steps, *own) for own in flags] for _ in range(rounds)]
-        medians = [statistics.median(own) for own in zip(*times, strict=True)]
-        print(f"\n{name}: the first layout takes {medians[0] / min(medians):.2f} of the fastest one's time")
-        for layout, seconds in zip(layouts, medians, strict=True):
+        times = [[step_seconds(job, steps // 2, *own) for own in flags] for _ in range(rounds)]
+        # Other programs only ever slow a run down.
+        bests = [min(own) for own in zip(*times, strict=True)]
+        print(f"\n{name}: the first layout takes {bests[0] / min(bests):.2f} of the fastest one's time")
+        for layout, seconds in zip(layouts, bests, strict=True):
             print(f"{1000 * layout['predicted_step_seconds']:>9.1f} ms{1000 * seconds:>9.1f} ms ", *layout["set"])
 
 
@@ -79,7 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, required=True)
     parser.add_argument("--steps", type=int, default=12, help="in each run")
-    parser.add_argument("--rounds", type=int, default=3, help="of each race; 0 leaves the races out")
+    parser.add_argument("--rounds", type=int, default=5, help="of each race; 0 leaves the races out")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         hardware = Path(name) / "here.toml"

@@ -1,6 +1,7 @@
 """Runs the binary on a job that is given as keys and values."""
 
 import json
+import random
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +40,9 @@ class Job:
 
     def __post_init__(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / "tokens.bin").write_bytes(bytes(byte for i in range(300_000) for byte in (i * i % 251, 0)))
+        (self.folder / "tokens.bin").write_bytes(
+            bytes(byte for token in random.Random(0).randbytes(300_000) for byte in (token, 0))
+        )
         fixed = {"run.output_dir": "out", "run.steps": 1, "data.train": ["tokens.bin"], "data.token_dtype": "uint16"}
         lines = [f"{key} = {json.dumps(value)}\n" for key, value in (fixed | self.settings).items()]
         (self.folder / "run.toml").write_text("".join(lines))

@@ -97,7 +97,7 @@ SQUEEZES = [
     (
         {"batch.global_size": 32, "batch.micro_size": 1, "pipeline.stages": 2, "pipeline.partition": [7, 1]},
         0.6,
-        "pipeline.stages",
+        "pipeline.partition",
     ),
 ]
 

@@ -342,6 +342,18 @@ def test_the_doctor_finds_wrong_values_and_no_call_that_libtorch_refuses(gpus):
     assert {"all-reduce", "all-gather"} <= {call.split()[1] for call in gpus.calls() if call.startswith("nccl")}
 
 
+def test_the_doctor_times_gpus_with_calls_that_libtorch_takes(gpus, tmp_path):
+    file = tmp_path / "here.toml"
+    zerotrain("doctor", "--measure", file, binary=CUDA_BINARY, env={**gpus.env, "HOLLOW_GPUS": 2, "HOLLOW_GPU_SM": 90})
+    assert {"reduce-scatter", "all-gather"} <= {call.split()[1] for call in gpus.calls(1) if call.startswith("nccl")}
+    settings = variant_settings(tmp_path, "plain")
+    assert f"the prediction for {file} was" in gpus.train(settings, arguments=["--hardware", file]).stderr
+
+
+def test_a_run_on_a_gpu_that_is_built_in_sets_the_prediction_beside_its_time(gpus, tmp_path):
+    assert "the prediction for a100-80gb was" in gpus.train(variant_settings(tmp_path, "plain")).stderr
+
+
 def test_more_ranks_than_gpus_and_a_full_gpu_are_clear_errors(gpus, tmp_path):
     settings = variant_settings(tmp_path, "plain")
     assert "8 ranks, more than its 4 visible GPUs" in gpus.train(settings, ranks=8, status=2).stderr

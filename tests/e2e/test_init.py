@@ -111,7 +111,7 @@ def test_lora_is_taken_only_where_all_weights_would_not_fit(first_run, tmp_path)
     assert "lora" not in written(tmp_path)
     # Weights, gradients and two moments take 16 bytes for each parameter.
     budget = 12 * planned(tmp_path)["parameters"]
-    init(tmp_path, *flags, f"--device-memory={budget}")
+    assert "LoRA, which changes the result" in init(tmp_path, *flags, f"--device-memory={budget}").stderr
     assert "lora" in written(tmp_path)
     assert planned(tmp_path, f"--device-memory={budget}")["fits"]
 

@@ -1,6 +1,7 @@
 #include <catch2/catch_test_macros.hpp>
 
 #include "config/load.hpp"
+#include "plan/time/simulator.hpp"
 #include "tests/plan/inspect.hpp"
 #include "tests/plan/random_job.hpp"
 
@@ -67,5 +68,14 @@ TEST_CASE(
     }
     CHECK((job.config.offload.optimizer == Tier::device || on_device == 0));
     CHECK((job.config.offload.optimizer == Tier::disk) == (on_disk > 0));
+
+    // Its step ends, no faster than its arithmetic allows, and never later for better links.
+    Hardware hardware = load_hardware(seed % 2 == 0 ? "h100" : "cpu");
+    hardware.processor.units = job.config.launch.nproc_per_node;
+    const StepTime time = simulate(plan, job.config, job.compiled.profile, hardware);
+    CHECK((time.mfu > 0 && time.mfu < 1));
+    CHECK(time.compute_seconds + time.transfer_seconds <= time.seconds * (1 + 1e-9));
+    hardware.efficiency.links *= 4;
+    CHECK(simulate(plan, job.config, job.compiled.profile, hardware).seconds <= time.seconds * (1 + 1e-9));
   }
 }

@@ -120,6 +120,7 @@ inline ModelProfile model(const Shape& shape = {}) {
           {UnitId(index), UnitId(index + 1), shape.tokens * shape.hidden * size_of(shape.dtype), earlier_trains});
     add_forward_phases(unit, facts, shape);
     if (earlier_trains) add_backward_phases(unit, facts, shape);
+    for (PhaseProfile& phase : unit.phases) phase.spans = {{{Arithmetic::product, phase.flops}}};
   }
   return made;
 }

@@ -31,7 +31,7 @@ class Stopwatch {
 
   /// The median time of each, as the slowest rank has it in each round. Ranks may give empty probes, and then idle.
   std::vector<double> time(const std::vector<Probe>& probes) {
-    constexpr int rounds = 15;
+    constexpr int rounds = 25;
     constexpr double turn_seconds = 0.02;
     constexpr double most_repeats = 2000;
     std::vector<int> repeats;

@@ -33,7 +33,7 @@ Probes::Probes(Device& device, Kernels& kernels)
     : device_(device),
       kernels_(kernels),
       sizes_(device.address().cuda ? Sizes{4096, 8192, 8192, 256, 4096, 128, 2, 1 << 25, 1 << 26}
-                                   : Sizes{512, 1536, 384, 32, 192, 64, 8, 1 << 23, 1 << 21}) {
+                                   : Sizes{512, 1536, 384, 32, 192, 64, 8, 1 << 23, 1 << 23}) {
   std::vector<float> values(1 << 18);
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = (static_cast<float>(mix(0, i) % 2001) / 1000) - 1;
   pattern_ = {upload(values), DType::f32, std::ssize(values)};
