@@ -125,10 +125,13 @@ def test_the_first_and_the_last_layout_train_the_same_model(settings, tmp_path):
     assert_same_run(first, last)
 
 
-def test_a_stage_that_is_a_little_too_full_gives_a_block_away():
-    flags = [*PIPED_70B, "--device-memory=80GiB", "--set=batch.accumulation_steps=64"]
-    # With so little of the host and so slow a network, no other layout is much quicker.
-    assert report(*flags, "--hardware=a100-40gb", status=2)["changes_that_fit"][0].startswith("pipeline.partition=[9,")
+def test_a_stage_that_is_a_little_too_full_gives_a_block_away_where_sharding_more_would_be_slow(tmp_path):
+    slow = hardware_file(tmp_path, 'version = 1\nbase = "h100"\nnode.gigabytes_per_second = 5\nhost.gibibytes = 16')
+    flags = [*LLAMA_8B, "--set=pipeline.stages=4", "--set=activation_checkpointing.mode=none", "--hardware", slow]
+    flags += ["--nproc-per-node=4", "--set=batch.accumulation_steps=32", "--device-memory=1TiB"]
+    first = report(*flags)["ranks"][0]
+    budget = first["peak_tensor_bytes"] + first["overhead_bytes"] - 1
+    assert report(*flags, f"--device-memory={budget}", status=2)["changes_that_fit"] == ["pipeline.partition=[7,9,9,7]"]
 
 
 def test_zero_bubble_says_what_it_costs_under_checkpointing():

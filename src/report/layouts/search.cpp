@@ -22,8 +22,8 @@ namespace {
 
 /// What the search may spend, in all and on one family, where an instruction to plan counts 1. That is about a
 /// microsecond. Until something fits, it may take more.
-constexpr double effort = 1e7;
-constexpr double effort_for_family = effort / 16;
+constexpr double most_effort = 1e7;
+constexpr double effort_for_family = most_effort / 16;
 constexpr double patience = 2;
 
 double effort_of(const ModelProfile& model) { return 200 * static_cast<double>(model.units.size()); }
@@ -90,10 +90,13 @@ Kind kind_of(const Candidate& of) {
 struct Entry {
   double score = 0;
   Candidate candidate;
-  double bias = 1;              ///< That the score has been given.
+  double effort = 0;            ///< That its plan would take, roughly.
+  double bias = 1;              ///< That it was last queued with.
   bool stands_for_all = false;  ///< For all with its [parallel], which have not been sketched yet.
 
-  bool operator<(const Entry& other) const { return score > other.score; }
+  /// One that would take much of the effort has to promise more.
+  [[nodiscard]] double turn() const { return score * bias * (1 + (effort / most_effort)); }
+  bool operator<(const Entry& other) const { return turn() > other.turn(); }
 };
 
 struct Found {
@@ -114,14 +117,18 @@ class Search {
   LayoutAnswer run() {
     for (const RowRanks& parallel : row_splits()) unless_refused([&] { offer_all_with(parallel); });
     if (!config_.batch.is_open()) unless_refused([&] { plan(config_); });
-    while (!queue_.empty() && queue_.top().score < score_to_beat() && spent_ < allowance(effort, !found_.empty())) {
-      const Entry entry = queue_.top();
+    while (!queue_.empty() && spent_ < allowance(most_effort, !found_.empty())) {
+      Entry entry = queue_.top();
       queue_.pop();
-      if (const double bias = bias_of(entry.candidate); !entry.stands_for_all && bias > entry.bias) {
-        queue_.push({entry.score / entry.bias * bias, entry.candidate, bias});
-        continue;
+      if (entry.score >= score_to_beat_) continue;
+      if (entry.stands_for_all) {
+        unless_refused([&] { sketch_pipelines(entry.candidate); });
+      } else if (bias_of(entry.candidate) > entry.bias) {
+        entry.bias = bias_of(entry.candidate);
+        queue_.push(entry);
+      } else {
+        unless_refused([&] { try_out(entry); });
       }
-      unless_refused([&] { entry.stands_for_all ? sketch_pipelines(entry.candidate) : try_out(entry); });
     }
     // Sketches are hopeful, so the effort can all go to layouts that nearly fit.
     if (found_.empty() && leanest_) unless_refused([&] { try_out(*leanest_); });
@@ -165,10 +172,6 @@ class Search {
     return best;
   }
 
-  [[nodiscard]] double score_to_beat() const {
-    return found_.size() < question_.options.most_layouts ? HUGE_VAL : ranking().back()->score;
-  }
-
   // The candidates.
 
   /// A tensor group stays within a node, unless the config says otherwise.
@@ -201,7 +204,7 @@ class Search {
       const Outline& one = compiled_outline({.parallel = parallel});
       seconds = 2 * (seconds - one.embedding.seconds - (one.blocks * one.block.seconds) - one.head.seconds);
     }
-    queue_.push({seconds * rows / 2, plainest, 1, true});
+    queue_.push({.score = seconds * rows / 2, .candidate = plainest, .stands_for_all = true});
   }
 
   void sketch_pipelines(Candidate candidate) {
@@ -283,10 +286,9 @@ class Search {
       least_bytes_ = std::min(least_bytes_.value_or(bytes), bytes);
       const std::optional<std::vector<int>> blocks = sketch.deal();
       if (!blocks) continue;
-      // One that would take much of the effort has to promise more.
-      const double handicap = 1 + (0.3 * outline.instructions * static_cast<double>(candidate.micro_batches) / effort);
-      const Entry entry{handicap * score_of(sketch.seconds(*blocks), candidate), candidate};
-      queue_.push(entry);
+      const Entry entry{score_of(sketch.seconds(*blocks), candidate), candidate,
+                        outline.instructions * static_cast<double>(candidate.micro_batches)};
+      if (entry.score < score_to_beat_) queue_.push(entry);
       if (!leanest_ || bytes < leanest_bytes_) std::tie(leanest_, leanest_bytes_) = std::pair(entry, bytes);
       is_roomy = is_roomy || 2 * bytes < question_.limits.device_bytes.value_or(0);
     }
@@ -353,12 +355,11 @@ class Search {
     const Family family = family_of(candidate);
     const bool has_found = found_.contains(family);
     if (has_found && found_.at(family).score <= entry.score) return;
-    const Outline outline = outline_at_size(candidate);
-    const double cost = outline.instructions * static_cast<double>(candidate.micro_batches);
-    if (!found_.empty() && (spent_on_[family] > allowance(effort_for_family, has_found) || spent_ + cost > effort))
+    if (!found_.empty() &&
+        (spent_on_[family] > allowance(effort_for_family, has_found) || spent_ + entry.effort > most_effort))
       return;
-    Sketch sketch(question_, speeds_, outline, teams_in(mesh_of(candidate, question_.world_size), per_node_),
-                  candidate);
+    Sketch sketch(question_, speeds_, outline_at_size(candidate),
+                  teams_in(mesh_of(candidate, question_.world_size), per_node_), candidate);
     const ModelProfile model = profile_of(*question_.model, with_candidate(config_, candidate));
     std::optional<std::vector<int>> dealt = sketch.deal();
     for (int deal = 0; dealt && deal < most_deals; ++deal) {
@@ -406,6 +407,7 @@ class Search {
     const double score = score_of(time.seconds, candidate, repartitions + (doublings / 2));
     if (!found_.contains(family) || score < found_.at(family).score)
       found_[family] = {score, {config, sets_between(config_, config), std::move(prediction), time}};
+    if (found_.size() >= question_.options.most_layouts) score_to_beat_ = ranking().back()->score;
     return {time.seconds};
   }
 
@@ -423,6 +425,7 @@ class Search {
   std::map<Family, Found> found_;
   std::map<Kind, double> biases_;
   std::map<Family, double> spent_on_;
+  double score_to_beat_ = HUGE_VAL;
   double spent_ = 0;
   double own_bytes_sent_ = 0;
 };

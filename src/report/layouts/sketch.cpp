@@ -9,6 +9,8 @@ namespace zt::layouts {
 namespace {
 
 constexpr double unlimited = std::numeric_limits<double>::infinity();
+/// Not all of the memory that a sketch adds up is in use at one moment.
+constexpr double hope = 0.96;
 constexpr std::array training_phases{Phase::forward, Phase::backward, Phase::backward_weights};
 
 /// a + factor x b
@@ -73,7 +75,8 @@ class Costing {
     state_width_ = static_cast<double>(size_of(DType::f32) + (moments * size_of(optimizer.state_dtype)));
   }
 
-  [[nodiscard]] UnitCosts of(const UnitOutline& unit) const {
+  /// The embedding and the head read their weights in one pass alone.
+  [[nodiscard]] UnitCosts of(const UnitOutline& unit, bool is_block = false) const {
     UnitCosts costs;
     Traffic traffic;
     for (const std::size_t kind : {0, 1}) {
@@ -93,10 +96,11 @@ class Costing {
     const auto beside = [&](double seconds, double wire, double link) {
       return std::max({seconds + (toll * wire) + (speeds_.move_toll() * link), wire + (held_up * seconds), link});
     };
-    costs.pace_seconds =
-        beside(unit.forward_seconds, traffic.gather_seconds, std::max(traffic.fetch_seconds, activations)) +
-        beside(unit.seconds - unit.forward_seconds, traffic.gather_seconds + traffic.reduce_seconds,
-               traffic.fetch_seconds + activations + traffic.deposit_seconds);
+    const double forward = is_block ? unit.forward_seconds : 0;
+    costs.pace_seconds = beside(unit.seconds - forward, traffic.gather_seconds + traffic.reduce_seconds,
+                                traffic.fetch_seconds + activations + traffic.deposit_seconds);
+    if (is_block)
+      costs.pace_seconds += beside(forward, traffic.gather_seconds, std::max(traffic.fetch_seconds, activations));
     // The last backward pass hides what it can.
     costs.once_seconds +=
         std::max(toll * traffic.last_seconds, traffic.last_seconds - ((1 - held_up) * 2 * unit.seconds / 3));
@@ -257,7 +261,7 @@ Sketch::Sketch(const LayoutQuestion& question, const Speeds& speeds, const Outli
       stages_(candidate.stages) {
   const Costing costing(question.config, speeds, teams, candidate);
   const UnitOutline& head = candidate.stages > 1 ? outline.head : outline.untied_head;
-  const UnitCosts block = costing.of(outline.block);
+  const UnitCosts block = costing.of(outline.block, true);
   const auto overhead = static_cast<double>(shares_memory_ ? 0 : gpu_overhead_bytes(teams.nccl_groups));
   const bool moves_activations = candidate.offloading.activations != Tier::device;
   for (int index = 0; index < candidate.stages; ++index) {
@@ -277,7 +281,8 @@ Sketch::Sketch(const LayoutQuestion& question, const Speeds& speeds, const Outli
     // A neighbour's are on their way meanwhile.
     if (question.config.zero.overlap_comm && question.config.zero.prefetch_units > 0 && blocks_ > candidate.stages)
       passing_bytes += block.travelling_bytes;
-    stage.device_bytes = {stage.device_bytes.fixed + passing_bytes + overhead, std::max(stage.device_bytes.each, 1.0)};
+    stage.device_bytes = {(hope * (stage.device_bytes.fixed + passing_bytes)) + overhead,
+                          std::max(hope * stage.device_bytes.each, 1.0)};
     stage.pace_seconds.fixed += 2 * candidate.chunks * speeds.transfer_toll() * message_seconds_;
   }
 }
