@@ -40,8 +40,9 @@ zerotrain init --preset tiny --data 'corpus/*.txt'      # train from a random st
 ```
 
 `init` reads the model's config and the start of the data, plans the job, and writes `run.toml`. It takes every GPU, or
-else one rank on all cores. If the plan exceeds 80% of the free memory (of a GPU, 90%), it makes the cheapest change that
-fits, as [`--device-memory`](dry-run.md#will-it-fit) does; failing that, it turns on LoRA, and then shortens the rows.
+else one rank on all cores. If the plan exceeds 80% of the free memory (of a GPU, 95%), it takes the cheapest
+[layout that fits](planning.md#choosing-a-layout), which on a CPU offloads nothing. Failing that, it tries bf16 optimizer state, LoRA
+and an NF4 base, with a notice that this changes the result, and then shortens the rows.
 On a CPU it keeps the run to a few minutes, so raise `run.steps` for a real one.
 
 | `--preset` | Llama shape | parameters with the `bytes` tokenizer |

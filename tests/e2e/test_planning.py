@@ -126,8 +126,8 @@ def test_the_first_and_the_last_layout_train_the_same_model(settings, tmp_path):
 
 
 def test_a_stage_that_is_a_little_too_full_gives_a_block_away_where_sharding_more_would_be_slow(tmp_path):
-    slow = hardware_file(tmp_path, 'version = 1\nbase = "h100"\nnode.gigabytes_per_second = 5\nhost.gibibytes = 16')
-    flags = [*LLAMA_8B, "--set=pipeline.stages=4", "--set=activation_checkpointing.mode=none", "--hardware", slow]
+    slow = hardware_file(tmp_path, 'version = 1\nbase = "h100"\nnode.gigabytes_per_second = 5')
+    flags = [*LLAMA_8B, "--set=pipeline.stages=4", "--set=activation_checkpointing.mode=selective", "--hardware", slow]
     flags += ["--nproc-per-node=4", "--set=batch.accumulation_steps=32", "--device-memory=1TiB"]
     first = report(*flags)["ranks"][0]
     budget = first["peak_tensor_bytes"] + first["overhead_bytes"] - 1

@@ -30,7 +30,7 @@ double effort_of(const ModelProfile& model) { return 200 * static_cast<double>(m
 
 /// With the packing of the arena, and the prediction for each rank.
 double effort_of(const Plan& plan, const ModelProfile& model) {
-  double sum = effort_of(model);
+  double sum = 1e4 + effort_of(model);
   for (const StagePlan& stage : plan.stages) {
     sum +=
         static_cast<double>(stage.train.instructions.size() + (10 * std::min<std::size_t>(stage.buffers.size(), 3000)) +
@@ -80,11 +80,14 @@ int stage_in_effect(const Candidate& candidate) {
 using Family = std::array<std::int64_t, 5>;
 
 /// Layouts of which the sketches are about equally far off.
-using Kind = std::tuple<Offloading, Schedule, std::array<bool, 5>>;
+using Kind = std::tuple<Offloading, CheckpointingMode, Schedule, std::array<bool, 5>>;
 
 Kind kind_of(const Candidate& of) {
   const auto [context, tensor, expert] = of.parallel;
-  return {of.offloading, of.schedule, {of.stages > 1, context > 1, tensor > 1, expert > 1, stage_in_effect(of) > 1}};
+  return {of.offloading,
+          of.checkpointing,
+          of.schedule,
+          {of.stages > 1, context > 1, tensor > 1, expert > 1, stage_in_effect(of) > 1}};
 }
 
 struct Entry {

@@ -91,7 +91,8 @@ class Costing {
     // A unit's own transfers queue behind the others, which thus hide only what comes before its first. Where the
     // linear layers are cut, that is a norm.
     const auto [context, tensor, expert] = candidate_.parallel;
-    double held_up = context * expert > 1 ? 0.3 : 0;
+    double held_up = 0;
+    if (context * expert > 1) held_up = candidate_.checkpointing == CheckpointingMode::full ? 0.8 : 0.3;
     if (tensor > 1) held_up = 0.95;
     const auto beside = [&](double seconds, double wire, double link) {
       return std::max({seconds + (toll * wire) + (speeds_.move_toll() * link), wire + (held_up * seconds), link});

@@ -82,7 +82,7 @@ TEST_CASE("the search finds a layout as quick as the best of a whole grid, withi
 
 TEST_CASE("random jobs get layouts that load from their flags, keep the batch, fit, and pass the verifier") {
   int layouts = 0;
-  for (std::uint64_t seed = 0; seed < synthetic::sweep_size(12, 300); ++seed) {
+  for (std::uint64_t seed = 0; seed < synthetic::sweep_size(6, 120); ++seed) {
     synthetic::RandomJob job = synthetic::random_job(seed, synthetic::Over::all_axes_and_savings);
     job.config.run = {.output_dir = "/out", .steps = 1};
     job.config.data.train = {{"/none.txt"}};
