@@ -17,7 +17,7 @@ from jobs import ROOT, Job, Settings, decoder, gpt2
 
 SHARES = ("products", "fp8_products", "attention", "experts", "kernels", "links", "overlap")
 # Products: the best of any shape, from Stas Bekman's Machine Learning Engineering Open Book, but for the RTX 4090.
-# Attention on Ampere and Hopper: FlashAttention-2's, from its paper. The others are round figures.
+# Attention on Ampere and Hopper: about what FlashAttention-2 reaches. The others are round figures.
 STARTS = {
     "a100-80gb": (0.87, 0.0, 0.6, 0.5, 0.7, 0.8, 0.75),
     "h100": (0.80, 0.71, 0.34, 0.4, 0.7, 0.8, 0.75),

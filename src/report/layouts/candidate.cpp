@@ -41,6 +41,12 @@ Config with_candidate(Config config, const Candidate& candidate) {
   return config;
 }
 
+int stage_in_effect(const Candidate& candidate) {
+  if (candidate.zero_stage == 0) return 0;
+  if (candidate.offloading.optimizer == Tier::device) return candidate.zero_stage;
+  return candidate.offloading.weights == Tier::device ? std::max(candidate.zero_stage, 2) : 3;
+}
+
 int count_changes(const Candidate& from, const Candidate& to) {
   const std::array differences{from.parallel.tensor != to.parallel.tensor,
                                from.parallel.context != to.parallel.context,

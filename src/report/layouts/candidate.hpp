@@ -37,6 +37,9 @@ Candidate candidate_of(const Config& config);
 /// `config` under those settings. A listed partition becomes a balanced one.
 Config with_candidate(Config config, const Candidate& candidate);
 
+/// What is offloaded is cut as by a higher ZeRO stage.
+int stage_in_effect(const Candidate& candidate);
+
 /// In how many of the user's choices they differ.
 int count_changes(const Candidate& from, const Candidate& to);
 

@@ -1,1 +1,1 @@
-report_sources += files('candidate.cpp', 'listing.cpp', 'search.cpp', 'sketch.cpp')
+report_sources += files('candidate.cpp', 'listing.cpp', 'search.cpp', 'sketch.cpp', 'space.cpp')
