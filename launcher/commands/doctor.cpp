@@ -10,6 +10,7 @@
 #include "support/folders.hpp"
 #include "support/machine.hpp"
 #include "support/printable.hpp"
+#include "support/text.hpp"
 
 namespace zt {
 namespace {
@@ -37,6 +38,8 @@ int conclude(const Examination& found, Session& session, std::string_view if_sou
 void check_hardware_file(const fs::path& file) {
   if (!is_folder(fs::absolute(file).parent_path()) || is_folder(file))
     throw InputError("--measure: cannot write {}; name a file in a folder that exists", file.string());
+  if (std::ranges::count(hardware_names(), lower_case(file.string())) > 0)
+    throw InputError("--measure: --hardware {0} means the one that is built in; name the file {0}.toml", file.string());
   std::error_code unreadable;
   if (!is_present(file) || fs::file_size(file, unreadable) == 0) return;
   try {

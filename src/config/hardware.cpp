@@ -44,15 +44,15 @@ std::vector<Figure> figures_of(Hardware& of) {
           {"teraflops", "fp8", &of.teraflops.fp8},
           {"memory", "gibibytes", &of.memory.gibibytes},
           {"memory", "gigabytes_per_second", &of.memory.gigabytes_per_second},
-          {"efficiency", "products", &efficiency.products},
-          {"efficiency", "fp8_products", &efficiency.fp8_products},
-          {"efficiency", "experts", &efficiency.experts},
-          {"efficiency", "attention", &efficiency.attention},
-          {"efficiency", "fp32_attention", &efficiency.fp32_attention},
-          {"efficiency", "streams", &efficiency.streams},
-          {"efficiency", "kernels", &efficiency.kernels},
+          {"efficiency", "products", &efficiency.products, 1e-3, 4},
+          {"efficiency", "fp8_products", &efficiency.fp8_products, 1e-3, 4},
+          {"efficiency", "experts", &efficiency.experts, 1e-3, 4},
+          {"efficiency", "attention", &efficiency.attention, 1e-3, 4},
+          {"efficiency", "fp32_attention", &efficiency.fp32_attention, 1e-3, 4},
+          {"efficiency", "streams", &efficiency.streams, 1e-3, 4},
+          {"efficiency", "kernels", &efficiency.kernels, 1e-3, 20},
           {"efficiency", "operands", &efficiency.operands},
-          {"efficiency", "links", &efficiency.links},
+          {"efficiency", "links", &efficiency.links, 1e-3, 4},
           {"efficiency", "overlap", &efficiency.overlap, 0, 1},
           {"node", "gigabytes_per_second", &of.node.gigabytes_per_second},
           {"node", "latency_microseconds", &of.node.latency_microseconds, 0},
@@ -76,8 +76,7 @@ class Reader {
  public:
   Reader(std::string_view text, std::string name) : name_(std::move(name)), document_(parse_toml(text, name_)) {}
 
-  /// Only the descriptions that are built in may stand on no other.
-  Hardware read(bool needs_base) {
+  Hardware read() {
     const Datum* version = document_.find("version");
     if (version == nullptr || !same(*version, Datum::of_integer(format_version))) {
       throw InputError("{}: {}; `zerotrain doctor --measure FILE` writes a hardware file", name_,
@@ -85,7 +84,7 @@ class Reader {
                                           : fmt::format("it has version {}, and this zerotrain reads {}",
                                                         abridged(toml_text(*version), 40), format_version));
     }
-    read_base(needs_base);
+    read_base();
     hardware_.name = name_;
     for (const Datum& item : document_.items) {
       if (item.is(Datum::Kind::table)) {
@@ -97,7 +96,8 @@ class Reader {
       }
     }
     problems_.raise_if_any();
-    hardware_.cuda = needs_base ? hardware_.cuda : hardware_.processor.compute_capability > 0;
+    hardware_.cuda = hardware_.processor.compute_capability > 0;
+    check_is_whole();
     return hardware_;
   }
 
@@ -106,10 +106,24 @@ class Reader {
     problems_.add(fmt::format("{}:{}", name_, value.line), text);
   }
 
-  void read_base(bool needed) {
+  /// Only a GPU has a host apart from itself, and not every one has each format.
+  void check_is_whole() {
+    for (const Figure& figure : figures_of(hardware_)) {
+      const bool is_of_a_gpu =
+          figure.name == "compute_capability" || (figure.table == "host" && !figure.name.starts_with("disk"));
+      if (*figure.value >= figure.least || figure.name == "tf32" || figure.name == "fp8" ||
+          (is_of_a_gpu && !hardware_.cuda))
+        continue;
+      throw InputError(
+          R"({}: {} is missing; give it, or take what is left out from other hardware, as with base = "h100")", name_,
+          figure.key());
+    }
+  }
+
+  void read_base() {
     const Datum* base = document_.find("base");
-    if (base == nullptr && !needed) return;
-    if (base == nullptr || !built_in(base->text)) {
+    if (base == nullptr) return;
+    if (!built_in(lower_case(base->text))) {
       throw InputError(R"({}: base must name the hardware whose figures it changes, as in base = "h100"; there are {})",
                        name_, names_text());
     }
@@ -132,8 +146,9 @@ class Reader {
       hardware_.inherited.erase(table);
       *figure.value = value.number;
       if (value.is_numeric() && value.number >= figure.least && value.number <= figure.most) return;
-      return refuse(value, fmt::format("{} = {} is not valid; it must be a number from {:g} to {:g}", key,
-                                       abridged(toml_text(value), 40), figure.least, figure.most));
+      return refuse(value, fmt::format("{} = {} is not valid; it must be a number from {:g} to {:g}{}", key,
+                                       abridged(toml_text(value), 40), figure.least, figure.most,
+                                       figure.name == "compute_capability" ? ", such as 90 for 9.0" : ""));
     }
     const std::optional<std::string> near = closest(key, keys);
     refuse(value, fmt::format("unknown key {}; {}", abridged(key, 60),
@@ -167,8 +182,8 @@ std::vector<std::string> hardware_names() {
 
 Hardware load_hardware(const std::string& name_or_file) {
   const std::string name = lower_case(name_or_file);
-  if (const auto text = built_in(name)) return Reader(*text, name).read(false);
-  if (is_present(name_or_file)) return Reader(read_text(name_or_file, largest_file_bytes), name_or_file).read(true);
+  if (const auto text = built_in(name)) return Reader(*text, name).read();
+  if (is_present(name_or_file)) return Reader(read_text(name_or_file, largest_file_bytes), name_or_file).read();
   throw InputError("--hardware: {} is neither a file nor one of {}; `zerotrain doctor --measure FILE` writes a file",
                    shell_word(name_or_file), names_text());
 }

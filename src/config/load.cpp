@@ -173,10 +173,15 @@ Config load_config_text(std::string_view text, const ConfigRequest& request, int
   check_keys(draft);
 
   const int ranks = settle_ranks(draft, world_size, request.nodes);
-  if (request.layout_is_open && config.batch.global_size > 0 && !suits_ranks(config, ranks)) {
+  const bool needs_another = request.layout_is_open && !suits_ranks(config, ranks);
+  if (needs_another && config.batch.global_size > 0) {
     config.batch = {.global_size = config.batch.global_size};
   } else {
     fit_to_ranks(draft, ranks);
+    if (needs_another)
+      problems.add(
+          config.file,
+          "to get other layouts for these ranks, say how many rows a step has, as with --set batch.global_size=512");
   }
   config.data.sequence_length = std::max<std::int64_t>(config.data.sequence_length, 1);
   for (const std::string& key : draft.doubted) config.refused_tables.insert(schema::table_of(key));

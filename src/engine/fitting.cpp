@@ -71,10 +71,12 @@ Hardware hardware_for(const Job& job) {
 }
 
 MemoryLimits limits_for(const Job& job, std::optional<std::int64_t> device_bytes) {
-  if (!job.cuda() && (device_bytes || !job.hardware)) return {device_bytes};
+  if (!job.cuda() && !job.hardware) return {device_bytes};
   const Hardware hardware = hardware_for(job);
   const int ranks = job.config.launch.nproc_per_node;
-  return {device_bytes.value_or(hardware.device_bytes(ranks)), hardware.node_bytes(ranks)};
+  const std::int64_t each = device_bytes.value_or(hardware.device_bytes(ranks));
+  const auto on_a_cpu = static_cast<std::int64_t>(std::min(static_cast<double>(each) * ranks, 0x1p60));
+  return {each, std::max(hardware.node_bytes(ranks), job.cuda() ? 0 : on_a_cpu)};
 }
 
 LayoutQuestion question_for(const Job& job, int world_size, const MemoryLimits& limits, const SearchOptions& options) {
@@ -99,7 +101,7 @@ std::string fit_advice(const LayoutQuestion& question, const LayoutAnswer& answe
   std::string text = "no layout that trains the same model fits on these ranks";
   const std::int64_t least = answer.least_device_bytes.value_or(0);
   if (least > question.limits.device_bytes.value_or(least)) {
-    text += fmt::format(", where the leanest needs at least {}", format_bytes(least));
+    text += fmt::format(", where the leanest needs about {}", format_bytes(least));
   } else if (question.limits.node_bytes) {
     text += fmt::format(", with {} of a node's host memory for them", format_bytes(*question.limits.node_bytes));
   }

@@ -114,6 +114,14 @@ void check_fp8(const Config& config, const std::string& gpu_name, int compute_ca
       config.origin("precision.products"), gpu_name, compute_capability / 10, compute_capability % 10);
 }
 
+void take_device_of(const Hardware& hardware, Job& job) {
+  const DeviceChoice device = hardware.cuda ? DeviceChoice::cuda : DeviceChoice::cpu;
+  const DeviceChoice stated = std::exchange(job.config.run.device, device);
+  if (stated != device && stated != DeviceChoice::automatic)
+    job.notices.push_back(
+        fmt::format("this plan is for {}, though run.device names another kind of device", hardware.name));
+}
+
 GpuTarget described_gpu(const Config& config, const Hardware& hardware) {
   const GpuTarget gpu{static_cast<int>(hardware.processor.compute_capability),
                       static_cast<int>(hardware.processor.units), config.run.deterministic};
@@ -180,8 +188,7 @@ Job prepare_job(const JobRequest& request) {
                    ? load_config_text(*request.config_text, request.config, request.world_size, problems)
                    : load_config(request.config, request.world_size, problems);
   if (request.amend) request.amend(job.config);
-  if (request.hardware && request.data_mode == DataMode::inspect)
-    job.config.run.device = request.hardware->cuda ? DeviceChoice::cuda : DeviceChoice::cpu;
+  if (request.hardware && request.data_mode == DataMode::inspect) take_device_of(*request.hardware, job);
   const Config& config = job.config;
   const bool plans = !request.config.layout_is_open;
   check_allowed_changes(request.allowed_changes, problems);

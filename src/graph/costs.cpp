@@ -38,6 +38,10 @@ std::optional<Work> work_of(const SizedNode& sized, double share) {
   return work;
 }
 
+Work repeated(const Work& work, int times) {
+  return {work.arithmetic, times * work.flops, times * work.bytes, times * work.kernels};
+}
+
 /// ATen takes several kernels for what one of ours does, each with a pass over memory.
 Work unfused(Work work) {
   constexpr int kernels = 4;
@@ -107,6 +111,15 @@ void add_spans(const CompiledUnit& unit, Phase phase, const CompileOptions& opti
   });
 }
 
+/// The same without a look at each chunk, of which there may be millions.
+void add_only_span(const CompiledUnit& unit, Phase phase, const CompileOptions& options, PhaseProfile& profile) {
+  const auto chunks = static_cast<int>(ceil_div(options.own_tokens(), unit.chunk_tokens));
+  for (const Node& node : unit.nodes[phase]) {
+    if (const auto work = work_of({{node, unit.values}, options, phase}, 1.0 / chunks))
+      profile.spans.front().push_back(repeated(*work, chunks));
+  }
+}
+
 }  // namespace
 
 PhaseProfile profile_of(const CompiledUnit& unit, Phase phase, const CompileOptions& options) {
@@ -138,7 +151,9 @@ PhaseProfile profile_of(const CompiledUnit& unit, Phase phase, const CompileOpti
       profile.written_bytes[place.region] = std::max(profile.written_bytes[place.region], end);
     }
   }
-  add_spans(unit, phase, options, profile);
+  const bool transfers =
+      std::ranges::any_of(unit.nodes[phase], [](const Node& node) { return traits_of(node).reach == Reach::ranks; });
+  (transfers ? add_spans : add_only_span)(unit, phase, options, profile);
   return profile;
 }
 
@@ -177,8 +192,7 @@ void profile_eagerly(const Graph& graph, const Parameters& parameters, const Com
   const bool runs_forward = graph.is_head() || options.recomputation != Recomputation::none;
   const int passes = runs_forward ? 3 : 2;
   backward.flops *= passes;
-  for (Work& work : backward.spans.front())
-    work = {work.arithmetic, passes * work.flops, passes * work.bytes, passes * work.kernels};
+  for (Work& work : backward.spans.front()) work = repeated(work, passes);
   backward.library_bytes = memory.backward_bytes + (runs_forward ? memory.held_bytes : 0);
   profile.phases[Phase::backward] = backward;
   if (runs_forward) return;

@@ -11,8 +11,6 @@
 namespace zt {
 namespace {
 
-/// Tokens, labels, positions and segment bounds.
-constexpr std::int64_t batch_bytes_per_token = 16;
 constexpr std::int64_t cuda_workspace_bytes = std::int64_t{32} << 20U;
 /// Allowances, not measurements: the driver's own share with a fresh context; kernels, which load at their first use,
 /// with the allocator's rounding; and the most that users report of NCCL.

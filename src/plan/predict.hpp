@@ -14,6 +14,9 @@ namespace zt {
 /// On a GPU, for copies to or from the host that also add or convert.
 inline constexpr std::int64_t conversion_room_bytes = std::int64_t{24} << 20U;
 
+/// Tokens, labels, positions and segment bounds, which a rank holds for the whole step.
+inline constexpr std::int64_t batch_bytes_per_token = 16;
+
 inline constexpr std::size_t purpose_count = 5;
 using BytesByPurpose = PerValue<Purpose, std::int64_t, purpose_count>;
 

@@ -78,6 +78,8 @@ def test_a_file_changes_its_base_and_a_slow_network_shows_in_what_crosses_it(tmp
         ("run.steps = 3", ["no hardware file"]),
         ("version = 2", ["version 2"]),
         ('version = 1\nbase = "h10"', ["base must name", "h100"]),
+        ("version = 1\nteraflops.fp32 = 1", ["teraflops.bf16 is missing", 'base = "h100"']),
+        ('version = 1\nbase = "H100"\nefficiency.products = 72', ["products = 72 is not valid"]),
         (
             'version = 1\nbase = "h100"\n[network]\ngigabyte_per_second = 1\nlatency_microseconds = nan',
             ["mine.toml:4", "did you mean network.gigabytes_per_second", "mine.toml:5", "a number from 0"],
@@ -112,6 +114,25 @@ def test_listed_layouts_fit_take_the_time_of_their_dry_runs_and_need_no_layout_t
     text = zerotrain("plan", *flags).stdout
     assert max(map(len, text.splitlines())) <= 80
     assert shlex.split(text.split("others.\n")[1].replace("\\\n", ""))[1::2] == layouts[0]["set"]
+
+
+def test_a_configs_own_layout_is_not_listed_where_the_model_does_not_allow_it(settings):
+    flags = [
+        "--config",
+        config_beside_output(settings | {"parallel.tensor": 3}),
+        "--hardware=cpu",
+        "--nproc-per-node=3",
+    ]
+    layouts = json.loads(zerotrain("plan", *flags, "--json").stdout)["layouts"]
+    assert layouts and all("parallel.tensor=1" in layout["set"] for layout in layouts)
+
+
+def test_the_leanest_layout_is_found_where_it_fits_to_the_byte():
+    flags = [*LLAMA_8B, "--hardware=h100", "--nproc-per-node=1", "--set=data.sequence_length=512"]
+    lean = as_flags(f"offload.{what}=host" for what in ("optimizer", "weights", "activations"))
+    (rank,) = report(*flags, *lean)["ranks"]
+    budget = f"--device-memory={rank['peak_tensor_bytes'] + rank['overhead_bytes']}"
+    assert report(*flags, budget, *as_flags(report(*flags, budget, status=2)["changes_that_fit"]))["fits"]
 
 
 def test_the_first_and_the_last_layout_train_the_same_model(settings, tmp_path):

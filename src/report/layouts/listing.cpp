@@ -54,12 +54,12 @@ std::string layouts_text(const LayoutQuestion& question, const LayoutAnswer& ans
                        counted(question.world_size, "rank"), question.hardware.name, describe_source(question.hardware),
                        format_bytes(question.limits.device_bytes.value_or(0))),
            "", "");
-  text += fmt::format("\n{:>10}{:>10}{:>9}{:>5}{:>10}  layout\n", "step", "run", "tokens/s", "MFU", "memory");
+  text += fmt::format("\n{:>11}{:>9}{:>9}{:>5}{:>10}  layout\n", "step", "run", "tokens/s", "MFU", "memory");
   int number = 0;
   for (const FittingLayout& layout : answer.layouts) {
     const StepTime& time = layout.time;
     const std::string figures = fmt::format(
-        "{:<2}{:>8}{:>10}{:>9}{:>4.0f}%{:>10}  ", ++number, format_step_time(time.seconds),
+        "{:<2} {:>8} {:>8} {:>8} {:>3.0f}% {:>9}  ", ++number, format_step_time(time.seconds),
         format_duration(time.seconds * static_cast<double>(steps)), format_count(std::round(time.tokens_per_second)),
         100 * time.mfu, format_bytes(largest_device_need(layout.prediction)));
     text += wrap(summary_of(layout.config, question.world_size) + (layout.sets.empty() ? " (as it stands)" : ""),

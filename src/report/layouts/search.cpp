@@ -22,17 +22,17 @@ constexpr double most_effort = 1e7;
 constexpr double effort_for_family = most_effort / 16;
 constexpr double patience = 2;
 
+constexpr double effort_of_any_plan = 1e4;
 constexpr double effort_of_unit = 100;  ///< To compile it.
 
 /// With the packing of the arena, and the prediction for each rank.
-double effort_of(const Plan& plan, const ModelProfile& model) {
-  double sum = 1e4 + (2 * effort_of_unit * static_cast<double>(model.units.size()));
+double effort_of(const Plan& plan) {
+  std::size_t sum = 0;
   for (const StagePlan& stage : plan.stages) {
-    sum +=
-        static_cast<double>(stage.train.instructions.size() + (10 * std::min<std::size_t>(stage.buffers.size(), 3000)) +
-                            (stage.layout.buckets.size() * plan.mesh.stage_ranks() / 4));
+    sum += stage.train.instructions.size() + (10 * std::min<std::size_t>(stage.buffers.size(), 3000)) +
+           (stage.layout.buckets.size() * plan.mesh.stage_ranks() / 4);
   }
-  return sum;
+  return static_cast<double>(sum);
 }
 
 /// Layouts that are too much alike to list more than one of.
@@ -76,12 +76,31 @@ class Search {
         per_node_(config_.launch.nproc_per_node) {}
 
   LayoutAnswer run() {
-    for (const RowRanks& parallel : space_.row_splits()) {
+    const std::vector<RowRanks> splits = space_.row_splits();
+    const auto is_own = [&](const RowRanks& one) {
+      return std::tie(one.context, one.tensor, one.expert) ==
+             std::tie(own_.parallel.context, own_.parallel.tensor, own_.parallel.expert);
+    };
+    if (!config_.batch.is_open() && std::ranges::any_of(splits, is_own)) unless_refused([&] { plan(config_); });
+    go_through(splits);
+    if (found_.empty()) {
+      space_.widen();
+      go_through(splits);
+    }
+    // Sketches are hopeful, so the effort can all go to layouts that nearly fit.
+    if (found_.empty() && leanest_) unless_refused([&] { try_out(*leanest_); });
+    LayoutAnswer answer{.least_device_bytes = space_.least_device_bytes()};
+    for (const Found* found : ranking()) answer.layouts.push_back(found->layout);
+    return answer;
+  }
+
+ private:
+  void go_through(const std::vector<RowRanks>& splits) {
+    for (const RowRanks& parallel : splits) {
       unless_refused([&] {
         queue_.push({.score = space_.least_seconds(parallel), .candidate = {parallel}, .stands_for_all = true});
       });
     }
-    if (!config_.batch.is_open()) unless_refused([&] { plan(config_); });
     while (!queue_.empty() && spent() < allowance(most_effort, !found_.empty())) {
       Entry entry = queue_.top();
       queue_.pop();
@@ -95,14 +114,8 @@ class Search {
         unless_refused([&] { try_out(entry); });
       }
     }
-    // Sketches are hopeful, so the effort can all go to layouts that nearly fit.
-    if (found_.empty() && leanest_) unless_refused([&] { try_out(*leanest_); });
-    LayoutAnswer answer{.least_device_bytes = space_.least_device_bytes()};
-    for (const Found* found : ranking()) answer.layouts.push_back(found->layout);
-    return answer;
   }
 
- private:
   static void unless_refused(const auto& work) {
     try {
       work();
@@ -178,6 +191,7 @@ class Search {
         (spent_on_[family] > allowance(effort_for_family, has_found) || spent() + entry.effort > most_effort))
       return;
     Sketch sketch = space_.sketch_of(candidate);
+    spent_ += effort_of_any_plan + (2 * effort_of_unit * static_cast<double>(question_.model->units.size()));
     const ModelProfile model = profile_under(question_, *question_.model, with_candidate(config_, candidate));
     std::optional<std::vector<int>> dealt = sketch.deal();
     for (int deal = 0; dealt && deal < most_deals; ++deal) {
@@ -206,7 +220,7 @@ class Search {
     const Candidate candidate = candidate_of(config);
     const Family family = family_of(candidate);
     const Plan made = make_plan(config, model, question_.world_size);
-    const double cost = effort_of(made, model);
+    const double cost = effort_of(made);
     spent_ += cost;
     spent_on_[family] += cost;
     Prediction prediction = predict(made, config, model, question_.hardware.cuda);

@@ -53,7 +53,7 @@ struct FittingLayout {
 
 struct LayoutAnswer {
   std::vector<FittingLayout> layouts;  ///< The quickest first, with one for each mesh and ZeRO stage.
-  /// If there is none: no layout needs less of a device than this. Nothing if the ranks suit no layout at all.
+  /// If there is none: about what the leanest needs of a device. Nothing if the ranks suit no layout at all.
   std::optional<std::int64_t> least_device_bytes;
 };
 

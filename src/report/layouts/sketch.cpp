@@ -263,7 +263,9 @@ Sketch::Sketch(const LayoutQuestion& question, const Speeds& speeds, const Outli
   const Costing costing(question.config, speeds, teams, candidate);
   const UnitOutline& head = candidate.stages > 1 ? outline.head : outline.untied_head;
   const UnitCosts block = costing.of(outline.block, true);
-  const auto overhead = static_cast<double>(shares_memory_ ? 0 : gpu_overhead_bytes(teams.nccl_groups));
+  const std::int64_t tokens = candidate.micro_size * candidate.micro_batches * question.config.data.sequence_length;
+  const auto overhead = static_cast<double>((tokens * batch_bytes_per_token) +
+                                            (shares_memory_ ? 0 : gpu_overhead_bytes(teams.nccl_groups)));
   const bool moves_activations = candidate.offloading.activations != Tier::device;
   for (int index = 0; index < candidate.stages; ++index) {
     Stage& stage = stages_[index];

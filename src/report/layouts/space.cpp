@@ -50,7 +50,15 @@ Space::Space(const LayoutQuestion& question, std::function<void(const Sketched&)
       sample_(sample_of(*question.model)),
       own_(candidate_of(config_)),
       speeds_(question.hardware, config_),
-      per_node_(config_.launch.nproc_per_node) {}
+      per_node_(config_.launch.nproc_per_node),
+      offloads_(question.options.may_offload && question.hardware.cuda) {}
+
+void Space::widen() {
+  offloads_ = question_.options.may_offload;
+  for (std::optional<std::int64_t>* limit : {&question_.limits.device_bytes, &question_.limits.node_bytes}) {
+    if (*limit) **limit += **limit / 4;
+  }
+}
 
 std::vector<RowRanks> Space::row_splits() const {
   std::vector<RowRanks> splits{{}};
@@ -153,8 +161,7 @@ void Space::sketch_offloadings(Candidate candidate, const StateTeams& teams) {
   bool is_roomy = false;
   for (const Offloading& offloading : offloadings) {
     candidate.offloading = offloading;
-    if (offloading != own_.offloading && (is_roomy || (offloading != Offloading{} && !question_.options.may_offload)))
-      continue;
+    if (offloading != own_.offloading && (is_roomy || (offloading != Offloading{} && !offloads_))) continue;
     if (candidate.zero_stage != stage_to_name(candidate)) continue;
     const Sketch sketch(question_, speeds_, outline, teams, candidate);
     const auto bytes = static_cast<std::int64_t>(sketch.device_bytes());

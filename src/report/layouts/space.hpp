@@ -31,6 +31,9 @@ class Space {
   /// Hands each to `receive`.
   void sketch_all_with(const RowRanks& parallel);
   Sketch sketch_of(const Candidate& candidate);
+  /// For when nothing has fitted. From now on those have a chance that are sketched somewhat too large, and a CPU
+  /// offloads too, which saves it little.
+  void widen();
 
   /// Of all that have been sketched, with a chance or without.
   [[nodiscard]] std::optional<std::int64_t> least_device_bytes() const { return least_bytes_; }
@@ -45,13 +48,14 @@ class Space {
   const Outline& compiled_outline(const Candidate& of);
   Outline outline_at_size(Candidate candidate);
 
-  const LayoutQuestion& question_;
+  LayoutQuestion question_;  ///< As the sketches see it.
   const Config& config_;
   std::function<void(const Sketched&)> receive_;
   Model sample_;
   Candidate own_;
   Speeds speeds_;
   int per_node_;
+  bool offloads_;
   std::map<std::tuple<int, int, int, CheckpointingMode, bool, std::int64_t>, Outline> outlines_;
   std::optional<std::int64_t> least_bytes_;
 };
