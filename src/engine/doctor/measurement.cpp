@@ -29,38 +29,44 @@ class Stopwatch {
  public:
   Stopwatch(Session& session, Device& device) : session_(session), device_(device) {}
 
-  /// The median time of each, as the slowest rank has it in each round. Ranks may give empty probes, and then idle.
+  /// The mean time of each without its slowest turns, on the slowest rank. A rank that gives an empty probe idles.
   std::vector<double> time(const std::vector<Probe>& probes) {
-    constexpr int rounds = 25;
-    constexpr double turn_seconds = 0.02;
-    constexpr double most_repeats = 2000;
+    constexpr int rounds = 16;
+    constexpr int rounds_counted = 12;
+    constexpr double turn_seconds = 0.04;
+    constexpr double most_repeats = 500;
     std::vector<int> repeats;
     for (const Probe& probe : probes) {
       turn(probe, 1);
-      repeats.push_back(static_cast<int>(std::clamp(turn_seconds / turn(probe, 1), 1.0, most_repeats)));
+      repeats.push_back(static_cast<int>(std::min(std::ceil(turn_seconds / slowest(turn(probe, 1))), most_repeats)));
     }
     std::vector<std::vector<double>> times(probes.size());
     for (int round = 0; round < rounds; ++round) {
       for (std::size_t i = 0; i < probes.size(); ++i) times[i].push_back(turn(probes[i], repeats[i]));
     }
-    std::vector<double> medians;
+    std::vector<double> means;
     for (std::vector<double>& all : times) {
       std::ranges::sort(all);
-      medians.push_back(all[all.size() / 2]);
+      means.push_back(slowest(std::reduce(all.begin(), all.begin() + rounds_counted) / rounds_counted));
     }
-    return medians;
+    return means;
   }
 
  private:
   double turn(const Probe& probe, int repeats) {
     device_.synchronize();
+    session_.barrier();
     const Clock::time_point start = Clock::now();
     for (int i = 0; probe.run && i < repeats; ++i) probe.run();
     device_.synchronize();
-    double slowest = 0;
-    for (const std::string& seconds : session_.gather_all(fmt::to_string(seconds_since(start) / repeats)))
-      slowest = std::max(slowest, std::stod(seconds));
-    return std::max(slowest, 1e-9);
+    return seconds_since(start) / repeats;
+  }
+
+  double slowest(double own_seconds) {
+    double most = 1e-9;
+    for (const std::string& seconds : session_.gather_all(fmt::to_string(own_seconds)))
+      most = std::max(most, std::stod(seconds));
+    return most;
   }
 
   Session& session_;
